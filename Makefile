@@ -1,0 +1,34 @@
+SHELL := bash
+.DEFAULT_GOAL := help
+.PHONY: help run demo test test-all lint tools build
+
+export HOOKLATCH_TOOLS := $(CURDIR)/.tools
+HOOKLATCH := $(or $(CARGO_TARGET_DIR),target)/debug/hooklatch
+PLAYGROUND := .hooklatch
+
+help: ## List these commands
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
+
+run: tools build ## Start hooklatch on private servers, show a short story, and keep serving
+	@[ -e $(PLAYGROUND)/hooklatch.toml ] || $(HOOKLATCH) --config $(PLAYGROUND)/hooklatch.toml init >/dev/null
+	@exec $(HOOKLATCH) --config $(PLAYGROUND)/hooklatch.toml dev --data $(PLAYGROUND)/data --demo
+
+demo: tools build ## The same story on fresh data and free ports; fails if the outcome is wrong
+	@scripts/demo.sh $(HOOKLATCH)
+
+test: tools ## Run the tests, which start their own servers
+	cargo test --locked --workspace
+
+test-all: test ## Also run the suites that need more than Rust and the three servers
+
+lint: ## Check formatting, and run clippy and ShellCheck
+	@scripts/tools.sh .tools rust shellcheck
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	.tools/bin/shellcheck .ci/run scripts/*.sh
+
+tools: ## Put PostgreSQL, NATS and Mailpit in .tools/bin
+	@scripts/tools.sh .tools rust postgres nats mailpit
+
+build: tools
+	cargo build --locked --workspace

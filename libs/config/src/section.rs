@@ -1,0 +1,156 @@
+use std::{fmt::Display, path::PathBuf, sync::LazyLock};
+
+use toml::{Table, Value};
+
+use crate::{
+    Document, Setting,
+    document::join,
+    fault::{Place, nearest},
+};
+
+static EMPTY: LazyLock<Table> = LazyLock::new(Table::new);
+
+/// One table of the file. A method that gives `None` for a key that is wrong or required has recorded a fault.
+#[derive(Clone)]
+pub struct Section<'a> {
+    pub(crate) document: &'a Document,
+    path: String,
+    table: &'a Table,
+}
+
+impl<'a> Section<'a> {
+    pub(crate) fn open(document: &'a Document, path: String, table: &'a Table) -> Self {
+        let keys = table.keys().cloned().collect();
+        document.reading.borrow_mut().tables.entry(path.clone()).or_default().0 = keys;
+        Self { document, path, table }
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.value(key).is_some()
+    }
+
+    pub fn optional<T: Setting>(&self, key: &str) -> Option<T> {
+        let value = self.value(key)?;
+        let setting = T::from_toml(value);
+        if setting.is_none() {
+            self.fault(
+                key,
+                format_args!("this {} cannot be used here", value.type_str()),
+                format_args!("write {}", T::expected()),
+            );
+        }
+        setting
+    }
+
+    /// `example` is a value in TOML, shown as the fix when the key is missing.
+    pub fn required<T: Setting>(&self, key: &str, example: &str) -> Option<T> {
+        if !self.has(key) {
+            self.fault(key, "is missing", format_args!("add a line such as `{key} = {example}`"));
+        }
+        self.optional(key)
+    }
+
+    /// What an optional key chooses from a fixed list. Letter case does not matter.
+    pub fn choice<T: Copy>(&self, key: &str, choices: &[(&str, T)]) -> Option<T> {
+        let word: String = self.optional(key)?;
+        let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(&word));
+        if chosen.is_none() {
+            self.unknown(key, &word, choices.iter().map(|(name, _)| *name));
+        }
+        chosen.map(|(_, value)| *value)
+    }
+
+    pub fn required_choice<T: Copy>(&self, key: &str, choices: &[(&str, T)]) -> Option<T> {
+        if !self.has(key) {
+            let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+            self.fault(key, "is missing", format_args!("add `{key}` with one of: {}", names.join(", ")));
+        }
+        self.choice(key, choices)
+    }
+
+    /// The path that a key names, relative to the configuration file.
+    pub fn file(&self, key: &str) -> Option<PathBuf> {
+        self.optional::<String>(key).map(|path| self.document.folder().join(path))
+    }
+
+    /// A table under this one. It is empty if the file has none.
+    pub fn section(&self, key: &str) -> Section<'a> {
+        let value = self.value(key);
+        if value.is_some_and(|value| !value.is_table()) {
+            self.fault(key, "is not a table", format_args!("put its keys under [{}]", join(&self.path, key)));
+        }
+        Self::open(self.document, join(&self.path, key), value.and_then(Value::as_table).unwrap_or(&EMPTY))
+    }
+
+    /// The tables of a list, such as `[[effects.mail.rules]]`.
+    pub fn list(&self, key: &str) -> Vec<Section<'a>> {
+        let Some(value) = self.value(key) else { return Vec::new() };
+        let path = join(&self.path, key);
+        let tables = value.as_array().and_then(|list| list.iter().map(Value::as_table).collect::<Option<Vec<_>>>());
+        let Some(tables) = tables else {
+            self.fault(key, "is not a list of tables", format_args!("start each entry with [[{path}]]"));
+            return Vec::new();
+        };
+        let open = |(index, table)| Self::open(self.document, format!("{path}[{index}]"), table);
+        tables.into_iter().enumerate().map(open).collect()
+    }
+
+    /// The keys of a table in which the user chooses them.
+    pub fn keys(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.table.keys().map(String::as_str)
+    }
+
+    /// Leaves the keys of this table unchecked: they belong to another program, or depend on a key at fault.
+    pub fn skip(&self) {
+        self.keys().for_each(|key| _ = self.value(key));
+    }
+
+    /// The table in a form that does not depend on layout or on the order of keys.
+    pub fn canonical(&self) -> String {
+        canonical(&self.table.clone().into())
+    }
+
+    pub fn fault(&self, key: &str, problem: impl Display, fix: impl Display) {
+        let fault = self.place(key).fault(problem, fix);
+        self.document.reading.borrow_mut().faults.push(fault);
+    }
+
+    /// Whether a fault is on record in this table or below it, which may explain another.
+    pub fn has_faults(&self) -> bool {
+        self.document.reading.borrow().faults.iter().any(|fault| fault.place.key.starts_with(&join(&self.path, "")))
+    }
+
+    /// Records that `word` is none of the `known` ones.
+    pub fn unknown<'k>(&self, key: &str, word: &str, known: impl IntoIterator<Item = &'k str>) {
+        let known = Vec::from_iter(known);
+        let fix = match nearest(word, known.iter().copied()) {
+            Some(near) => format!("did you mean \"{near}\"?"),
+            None if known.is_empty() => "define it first".to_owned(),
+            None => format!("use one of: {}", known.join(", ")),
+        };
+        self.fault(key, format_args!("{word:?} is not known"), fix);
+    }
+
+    pub(crate) fn place(&self, key: &str) -> Place {
+        self.document.place(join(&self.path, key))
+    }
+
+    pub(crate) fn value(&self, key: &str) -> Option<&'a Value> {
+        self.document.reading.borrow_mut().tables.entry(self.path.clone()).or_default().1.insert(key.to_owned());
+        self.table.get(key)
+    }
+}
+
+fn canonical(value: &Value) -> String {
+    match value {
+        Value::Table(table) => {
+            let mut members: Vec<_> =
+                table.iter().map(|(key, value)| format!("{key:?}={}", canonical(value))).collect();
+            members.sort();
+            format!("{{{}}}", members.join(","))
+        }
+        Value::Array(list) => format!("[{}]", Vec::from_iter(list.iter().map(canonical)).join(",")),
+        Value::String(text) => format!("{:?}", text.replace("\r\n", "\n")),
+        other => other.to_string(),
+    }
+}

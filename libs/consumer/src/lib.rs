@@ -1,0 +1,85 @@
+//! What the inbox and every effect share: a durable place on the stream, a ledger, and the loop between them.
+
+mod claim;
+mod gaps;
+mod migrate;
+mod watch;
+
+use std::{sync::Arc, time::Duration};
+
+use config::Section;
+use envelope::Key;
+use ledger::{Ledger, Schema, manifest::Manifest, names::Names};
+use providers::Sources;
+use stream::Stream;
+use telemetry::Process;
+
+pub use claim::Claim;
+pub use migrate::{Migration, shared_names};
+
+/// The settings that every service has in common.
+#[derive(Clone)]
+pub struct Shared {
+    pub sources: Sources,
+    pub stream: stream::Settings,
+    pub database: ledger::Settings,
+}
+
+impl Shared {
+    pub fn read(root: &Section) -> Self {
+        let sources = Sources::read(root);
+        let stream = stream::Settings::read(root, &sources.environment.key);
+        Self { sources, stream, database: ledger::Settings::read(root) }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Ledger(#[from] ledger::Error),
+    #[error(transparent)]
+    Stream(#[from] stream::Error),
+    #[error(
+        "not claiming: this process has other rules than those that `hooklatch migrate` last recorded. \
+         Restart it with the current configuration, or migrate with this one"
+    )]
+    OtherRules,
+    #[error("the configuration would change the keys of past work:\n- {}", .0.join("\n- "))]
+    Refused(Vec<String>),
+}
+
+/// One consumer, as the configuration describes it.
+#[derive(Clone)]
+pub struct Consumer {
+    /// Its name on the broker.
+    pub name: String,
+    pub ledger: Ledger,
+    pub schemas: Vec<Schema>,
+    pub rules_hash: Key,
+    pub names: Names,
+    /// The sources that it acts on, by their names in keys.
+    pub sources: Vec<String>,
+}
+
+impl Consumer {
+    /// Claims batches until the process stops. If it is not `essential`, the process is ready without the stream.
+    pub fn start(self, claim: impl Claim, stream: Arc<dyn Stream>, essential: bool, process: &mut Process) {
+        let condition = process.health.condition(format!("{} claims", self.name), essential);
+        let ledger = process.health.condition(format!("{} ledger", self.name), true);
+        process.spawn(watch::run(self.clone(), stream.clone(), ledger, process.shutdown.clone()));
+        process.spawn(claim::run(self, claim, stream, condition, process.shutdown.clone()));
+    }
+
+    /// The ledger's manifest, if the schema is one that this program can use.
+    pub async fn manifest(&self, tx: &mut ledger::Transaction) -> Result<Manifest, ledger::Error> {
+        let manifest = ledger::manifest::current(tx).await?;
+        let is_applied = |schema: &Schema| manifest.schemas.get(schema.kind) >= Some(&schema.steps.len());
+        if self.schemas.iter().all(is_applied) { Ok(manifest) } else { Err(ledger::Error::NotMigrated) }
+    }
+}
+
+/// Bounds a transaction, for a database that has gone silent without closing the connection.
+pub async fn in_time<T, E: From<ledger::Error>>(work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+    let result = tokio::time::timeout(Duration::from_secs(60), work).await;
+    result.unwrap_or_else(|_| Err(ledger::Error::Unreachable.into()))
+}

@@ -1,0 +1,81 @@
+//! Keeps an eye on a consumer's ledger, backlog and losses, whether or not it is able to claim.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use ledger::{journal, manifest};
+use stream::{Extent, Stream};
+use telemetry::{Condition, Shutdown};
+
+use crate::{Consumer, Error, gaps, in_time};
+
+const CHECK_LEDGER_EVERY: Duration = Duration::from_secs(1);
+const CHECK_STREAM_EVERY: Duration = Duration::from_secs(5);
+
+pub(crate) async fn run(consumer: Consumer, stream: Arc<dyn Stream>, condition: Condition, shutdown: Shutdown) {
+    let ledger = async {
+        loop {
+            match in_time(async { consumer.manifest(&mut consumer.ledger.begin().await?).await }).await {
+                Ok(_) => condition.ok(),
+                Err(error) => condition.failing(error.to_string()),
+            }
+            tokio::time::sleep(CHECK_LEDGER_EVERY).await;
+        }
+    };
+    let losses = async {
+        let mut earlier = None;
+        loop {
+            consumer.export_backlog(&*stream).await;
+            // The conditions already report a broker or database that is down.
+            earlier = in_time(consumer.record_gaps(&*stream, earlier)).await.ok();
+            tokio::time::sleep(CHECK_STREAM_EVERY).await;
+        }
+    };
+    shutdown.run_until_cancelled(async { tokio::join!(ledger, losses) }).await;
+}
+
+impl Consumer {
+    async fn export_backlog(&self, stream: &dyn Stream) {
+        let Ok(backlog) = stream.backlog(&self.name).await else { return };
+        let age = backlog.oldest.map_or(0.0, |oldest| Timestamp::now().duration_since(oldest).as_secs_f64().max(0.0));
+        let labels = [("consumer", self.name.clone())];
+        metrics::gauge!("hooklatch_lag_messages", &labels).set(backlog.messages as f64);
+        metrics::gauge!("hooklatch_backlog_age_seconds", &labels).set(age);
+    }
+
+    async fn record_gaps(&self, stream: &dyn Stream, earlier: Option<Extent>) -> Result<Extent, Error> {
+        let Some(earlier) = earlier else { return Ok(stream.inspect().await?) };
+        let mut tx = self.ledger.begin().await?;
+        let (since, recorded) = (manifest::began(&mut tx).await?, journal::take_spans(&mut tx).await?);
+        let current = stream.inspect().await?;
+
+        let mut found = Vec::new();
+        if let Some(recorded) = recorded {
+            if earlier.stream_id != current.stream_id {
+                return Ok(current);
+            }
+            let kept;
+            (kept, found) = gaps::find(recorded, &earlier, &current, since, Timestamp::now());
+            journal::add_spans(&mut tx, &current.stream_id, &kept).await?;
+        }
+        for gap in &found {
+            journal::add_gap(&mut tx, gap).await?;
+        }
+        let open = journal::open_gaps(&mut tx).await?;
+        tx.commit().await?;
+
+        metrics::gauge!("hooklatch_gaps", "consumer" => self.name.clone()).set(open as f64);
+        for gap in found {
+            let (after, before) = (gap.after.to_string(), gap.before.to_string());
+            tracing::error!(
+                consumer = self.name,
+                kind = gap.kind,
+                messages = gap.messages,
+                after,
+                before,
+                "gap: the stream lost messages that this consumer may not have read"
+            );
+        }
+        Ok(current)
+    }
+}

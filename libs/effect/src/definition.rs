@@ -1,0 +1,162 @@
+//! An effect as configured, with its types put away, so that a program can hold several kinds in one list.
+
+use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
+
+use anyhow::Context;
+use config::{Named, Section};
+use consumer::{Consumer, Migration, Shared};
+use envelope::{Key, KeyBuilder};
+use ledger::{
+    Schema,
+    effect::Guarantee,
+    names::{Entry, Kind, Names},
+};
+use providers::Sources;
+use stream::Stream;
+use telemetry::Process;
+
+use crate::{
+    Effect, Remote, Rule, Transactional,
+    planner::{Plan, Planner},
+    runtime::{self, Destination},
+    settings::{Calls, Retries},
+};
+
+/// What an effect is configured from.
+pub struct Setup<'a> {
+    pub name: &'a Named,
+    /// The table `[effects.NAME]`.
+    pub section: &'a Section<'a>,
+    pub sources: &'a Sources,
+    shared: &'a Shared,
+}
+
+impl<'a> Setup<'a> {
+    pub fn new(name: &'a Named, section: &'a Section<'a>, shared: &'a Shared) -> Self {
+        Self { name, section, sources: &shared.sources, shared }
+    }
+}
+
+pub struct Definition {
+    pub name: Named,
+    pub(crate) planner: Arc<dyn Plan>,
+    pub(crate) retries: Retries,
+    pub(crate) destination: Destination,
+    database: ledger::Settings,
+    has_own_database: bool,
+    schema: Option<Schema>,
+    rules_hash: Key,
+    names: Names,
+    sources: Vec<String>,
+}
+
+impl Definition {
+    pub fn transactional<E: Transactional>(setup: &Setup) -> Option<Self> {
+        let retries = Retries::read(setup.section, Guarantee::Repeatable { window: None });
+        let destination = E::configure(setup).map(|effect| Destination::Transactional(Arc::new(effect)));
+        Self::new::<E>(setup, retries, destination, E::SCHEMA)
+    }
+
+    pub fn remote<E: Remote>(setup: &Setup) -> Option<Self> {
+        let effect = E::configure(setup);
+        // Without an effect there is a fault already, and this stand-in keeps `dedupe_window` from adding one.
+        let any_window = Guarantee::Repeatable { window: Some(E::TIMEOUT) };
+        let retries = Retries::read(setup.section, effect.as_ref().map_or(any_window, E::guarantee));
+        let calls = Calls::read(setup.section, E::TIMEOUT, E::BATCH);
+        Self::new::<E>(setup, retries, effect.map(|effect| Destination::Remote(Arc::new(effect), calls)), None)
+    }
+
+    fn new<E: Effect>(
+        setup: &Setup,
+        retries: Retries,
+        destination: Option<Destination>,
+        schema: Option<Schema>,
+    ) -> Option<Self> {
+        let Setup { name, section, sources, shared } = *setup;
+        let database = shared.database.for_effect(section);
+        let max_age = section.optional("max_age").or(E::MAX_AGE);
+        let mut names = consumer::shared_names(sources);
+        names.retired.extend(section.names("retired_rules").into_iter().map(|name| (Kind::Rule, name)));
+
+        let mut rules: Vec<_> = E::built_in_rules(setup).into_iter().map(Some).collect();
+        rules.extend(section.list("rules").iter().map(|rule| Rule::read::<E>(rule, sources)));
+        if rules.is_empty() && !section.has("rules") && !section.has_faults() {
+            section.fault(
+                "rules",
+                "the effect has no rule",
+                format_args!("add one under [[effects.{}.rules]]", name.name),
+            );
+        }
+        let rules: Vec<_> = rules.into_iter().collect::<Option<_>>()?;
+        names.entries.extend(merged(rules.iter().map(Rule::entry)));
+
+        let hash = |hash: KeyBuilder, rule: &Rule<_>| {
+            let scope = &rule.source.scope;
+            hash.part(&rule.revision)
+                .part(&scope.environment)
+                .part(&scope.tenant)
+                .part(&scope.provider)
+                .part(&scope.source)
+        };
+        Some(Self {
+            name: name.clone(),
+            retries,
+            destination: destination?,
+            database,
+            has_own_database: section.section("database").has("url"),
+            schema,
+            rules_hash: rules.iter().fold(KeyBuilder::new("rules"), hash).finish(),
+            names,
+            sources: Vec::from_iter(BTreeSet::from_iter(rules.iter().map(|rule| rule.source.scope.source.clone()))),
+            planner: Arc::new(Planner::<E> { effect: name.key.clone(), rules, max_age }),
+        })
+    }
+
+    /// The tables of the configuration whose secrets the effect uses, beside the stream's.
+    pub fn tables(&self) -> Vec<String> {
+        let shared_database = (!self.has_own_database).then(|| "database".to_owned());
+        [format!("effects.{}", self.name.name)].into_iter().chain(shared_database).collect()
+    }
+
+    /// Resolves the database's URL.
+    pub fn consumer(&self) -> Result<Consumer, config::Fault> {
+        Ok(Consumer {
+            name: format!("effect-{}", self.name.key),
+            ledger: self.database.effect(&self.name.key)?,
+            schemas: [Schema::JOURNAL, Schema::EFFECT].into_iter().chain(self.schema).collect(),
+            rules_hash: self.rules_hash,
+            names: self.names.clone(),
+            sources: self.sources.clone(),
+        })
+    }
+
+    pub(crate) async fn migrate(&self, consumer: &Consumer, migration: &Migration) -> anyhow::Result<()> {
+        let migrate = async {
+            let mut tx = migration.record(consumer).await?;
+            if let Destination::Transactional(effect) = &self.destination {
+                effect.migrate(&mut tx).await?;
+            }
+            anyhow::Ok(tx.commit().await?)
+        };
+        migrate.await.with_context(|| format!("the effect {}", self.name.name))
+    }
+
+    /// Starts claiming and working, and gives the address of the effect's own API if it has one.
+    pub fn start(&self, stream: Arc<dyn Stream>, process: &mut Process) -> anyhow::Result<Option<SocketAddr>> {
+        runtime::start(self, stream, process).with_context(|| format!("the effect {}", self.name.name))
+    }
+}
+
+/// One entry for the rules that share a name and version, in an order that does not depend on the file's.
+fn merged(entries: impl Iterator<Item = Entry>) -> Vec<Entry> {
+    let mut entries = Vec::from_iter(entries);
+    entries.sort();
+    entries.dedup_by(|later, kept| {
+        let is_same = (&later.key, later.version) == (&kept.key, kept.version);
+        if is_same {
+            kept.facts.append(&mut later.facts);
+        }
+        is_same
+    });
+    entries
+}

@@ -1,0 +1,107 @@
+//! The SDK for effects. The built-in ones use nothing else.
+//!
+//! An effect says how an event becomes actions ([`Effect::plan`]) and how an action is carried out: in the ledger's
+//! own database ([`Transactional`]) or anywhere else ([`Remote`]). Claims, order, leases, retries and pauses are the
+//! runtime's business.
+
+mod attempt;
+mod definition;
+mod plan;
+mod planner;
+pub mod program;
+mod rule;
+mod runtime;
+mod settings;
+
+use std::time::Duration;
+
+use serde::{Serialize, de::DeserializeOwned};
+
+pub use attempt::Attempt;
+pub use config::{self, Section};
+pub use definition::{Definition, Setup};
+pub use ledger::{
+    Ledger, Schema, Time, Transaction, clean, column,
+    effect::{Done, Guarantee, Outcome},
+};
+pub use plan::{Action, Event, PlanError};
+pub use rule::Rule;
+pub use rules::{self, Expression, Template};
+pub use telemetry::{self, Process};
+pub use {anyhow, jiff, json, providers, sqlx};
+
+pub trait Effect: Sized + Send + Sync + 'static {
+    /// The effect's own keys in one rule.
+    type Rule: Send + Sync + 'static;
+    /// All that an attempt needs. It waits in the ledger, perhaps across an upgrade, so only add optional fields.
+    type Input: Serialize + DeserializeOwned + Send + Sync + 'static;
+
+    /// Whether a rule must say what its action happens once per, because the event ID is rarely the right answer.
+    const NEEDS_ONCE_PER: bool = false;
+    /// The default for `max_age`: actions of older events are held for a person.
+    const MAX_AGE: Option<Duration> = None;
+
+    /// Reads the effect's own keys. Give `None` only after `setup.section` has recorded a fault.
+    fn configure(setup: &Setup) -> Option<Self>;
+
+    fn rule(section: &Section) -> Option<Self::Rule>;
+
+    /// Rules that the effect has without the user writing them.
+    fn built_in_rules(_setup: &Setup) -> Vec<Rule<Self::Rule>> {
+        Vec::new()
+    }
+
+    /// Turns an event that a rule matched into actions. It must do no I/O and read no clock: it also runs offline,
+    /// and for duplicates. It has no `self`, so that whatever decides a plan is in the rule, whose hash is recorded.
+    fn plan(rule: &Self::Rule, event: &Event) -> Result<Vec<Action<Self::Input>>, PlanError>;
+}
+
+/// An effect in the ledger's database. Its writes commit together with their record, so they happen exactly once.
+pub trait Transactional: Effect {
+    /// The effect's own tables, made in its ledger's schema.
+    const SCHEMA: Option<Schema> = None;
+
+    /// Runs at the end of each `migrate`.
+    fn migrate(&self, _tx: &mut Transaction) -> impl Future<Output = anyhow::Result<()>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Gives one outcome for each attempt, in order. Unless all are done, the writes are rolled back and each
+    /// attempt is made alone, so there is no need to isolate failures here.
+    fn apply(
+        &self,
+        tx: &mut Transaction,
+        attempts: &[Attempt<Self::Input>],
+    ) -> impl Future<Output = Result<Vec<Outcome>, sqlx::Error>> + Send;
+
+    /// Starts an API of the effect's own, if it has one, and gives its address.
+    fn serve(&self, _ledger: &Ledger, _process: &mut Process) -> anyhow::Result<Option<std::net::SocketAddr>> {
+        Ok(None)
+    }
+}
+
+/// An effect at any other destination.
+pub trait Remote: Effect {
+    /// What attempts share: resolved secrets, an HTTP client.
+    type Client: Send + Sync + 'static;
+
+    /// The default for `timeout`, which bounds one attempt.
+    const TIMEOUT: Duration = Duration::from_secs(30);
+    /// The most attempts that [`Remote::apply_batch`] takes at once.
+    const BATCH: usize = 1;
+
+    fn guarantee(&self) -> Guarantee;
+
+    /// Runs once, when the service starts. It should not need the destination to be up.
+    fn client(&self) -> anyhow::Result<Self::Client>;
+
+    fn apply(client: &Self::Client, attempt: &Attempt<Self::Input>) -> impl Future<Output = Outcome> + Send;
+
+    /// For a destination with batched calls. Gives one outcome for each attempt, in order.
+    fn apply_batch(
+        client: &Self::Client,
+        attempts: &[Attempt<Self::Input>],
+    ) -> impl Future<Output = Vec<Outcome>> + Send {
+        futures_util::future::join_all(attempts.iter().map(|attempt| Self::apply(client, attempt)))
+    }
+}

@@ -1,0 +1,112 @@
+//! The commands that the `hooklatch` binary and an external effect's own binary have in common.
+
+mod external;
+mod preview;
+
+use std::{net::SocketAddr, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use config::{Document, Faults};
+use consumer::{Consumer, Migration, Shared};
+use stream::Stream;
+use telemetry::Process;
+
+pub use external::main;
+pub use preview::{PayloadArguments, PlanArguments, printable};
+
+use crate::Definition;
+
+#[derive(clap::Args)]
+pub struct ConfigArgument {
+    /// The configuration file
+    #[arg(long, global = true, env = "HOOKLATCH_CONFIG", default_value = "hooklatch.toml", value_name = "FILE")]
+    pub config: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub struct CheckArguments {
+    /// Also fail if a secret or URL cannot be had here
+    #[arg(long)]
+    secrets: bool,
+}
+
+#[derive(clap::Args)]
+pub struct ServeArguments {
+    /// Serve /healthz, /readyz and /metrics on this address
+    #[arg(long, global = true, env = "HOOKLATCH_MONITOR_LISTEN", value_name = "ADDR")]
+    pub monitor_listen: Option<SocketAddr>,
+}
+
+/// Runs a command on a new runtime, and prints its error if it has one.
+pub fn run(command: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds with only a C compiler")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let result = tokio::runtime::Runtime::new().context("cannot start").and_then(|runtime| {
+        let result = runtime.block_on(command);
+        // A name lookup that hangs must not keep the process.
+        runtime.shutdown_background();
+        result
+    });
+    result.unwrap_or_else(|error| {
+        eprintln!("error: {}", telemetry::chain(error.as_ref()));
+        ExitCode::FAILURE
+    })
+}
+
+impl CheckArguments {
+    /// Ends `check` for a document that has no faults. A secret that is absent here may well be there in production.
+    pub fn finish(&self, document: &Document, summary: &str) -> anyhow::Result<()> {
+        let unresolved = document.unresolved(|_| true);
+        if self.secrets {
+            Faults::check(unresolved)?;
+        } else {
+            unresolved.iter().for_each(|fault| eprintln!("note: {fault}"));
+        }
+        println!("The configuration is valid: {summary}.");
+        Ok(())
+    }
+}
+
+/// Lists at once every secret that a command needs and cannot have. `tables` are the keys that it uses.
+pub fn require_secrets(document: &Document, tables: &[String]) -> Result<(), Faults> {
+    let is_under = |key: &str, table: &String| {
+        key.strip_prefix(table).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
+    };
+    Faults::check(document.unresolved(|key| tables.iter().any(|table| is_under(key, table))))
+}
+
+/// Creates or upgrades the ledgers, then the stream and its consumers. Gives notes for the operator.
+pub async fn migrate(shared: &Shared, inbox: Option<Consumer>, effects: &[&Definition]) -> anyhow::Result<Vec<String>> {
+    let stream = stream::open(&shared.stream)?;
+    let consumers: Vec<_> = effects.iter().map(|effect| effect.consumer()).collect::<Result<_, _>>()?;
+    let all: Vec<_> = inbox.iter().chain(&consumers).collect();
+
+    let migration = Migration::check(&all, &*stream).await?;
+    for (effect, consumer) in effects.iter().zip(&consumers) {
+        effect.migrate(consumer, &migration).await?;
+    }
+    if let Some(inbox) = &inbox {
+        migration.record(inbox).await?.commit().await?;
+    }
+    let mut notes =
+        Vec::from_iter(all.iter().map(|consumer| format!("ledger {}: up to date", consumer.ledger.schema())));
+    notes.extend(stream.provision(&Vec::from_iter(all.iter().map(|consumer| consumer.name.clone()))).await?);
+    Ok(notes)
+}
+
+impl ServeArguments {
+    /// Starts a service's process. A broker that is down or not yet migrated is waited for; an unfit one is refused.
+    pub async fn begin(&self, shared: &Shared) -> anyhow::Result<(Process, Arc<dyn Stream>)> {
+        let process = Process::new(telemetry::stop_signal()?);
+        let stream = stream::open(&shared.stream)?;
+        if let Ok(Err(unfit @ stream::Error::Unfit(_))) =
+            tokio::time::timeout(Duration::from_secs(3), stream.inspect()).await
+        {
+            return Err(unfit.into());
+        }
+        if let Some(address) = self.monitor_listen {
+            process.monitor(address)?;
+        }
+        Ok((process, stream))
+    }
+}

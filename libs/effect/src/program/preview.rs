@@ -1,0 +1,132 @@
+//! `plan`: what a payload would cause, worked out offline.
+
+use std::{io::Read, path::PathBuf, sync::Arc};
+
+use anyhow::{Context, anyhow};
+use envelope::Envelope;
+use http::{HeaderName, HeaderValue};
+use jiff::Timestamp;
+use ledger::effect::Action;
+use providers::{Draft, Source, Sources};
+use serde_json::{Value, json};
+
+use crate::Definition;
+
+/// A payload, and the source that it is meant for.
+#[derive(clap::Args)]
+pub struct PayloadArguments {
+    /// The source's name
+    #[arg(long)]
+    source: String,
+    /// Give the event a new ID and the present time
+    #[arg(long)]
+    fresh: bool,
+    /// A header to send, such as 'X-GitHub-Event: push'
+    #[arg(long = "header", short = 'H', value_name = "NAME: VALUE", value_parser = header)]
+    headers: Vec<(HeaderName, HeaderValue)>,
+    /// The request's body, or - for standard input
+    file: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub struct PlanArguments {
+    #[command(flatten)]
+    payload: PayloadArguments,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn header(text: &str) -> anyhow::Result<(HeaderName, HeaderValue)> {
+    let (name, value) = text.split_once(':').context("write it as 'Name: value'")?;
+    Ok((name.trim().parse()?, value.trim().parse()?))
+}
+
+impl PayloadArguments {
+    pub fn read(&self, sources: &Sources) -> anyhow::Result<(Arc<Source>, Draft)> {
+        let source = sources.require(&self.source).map_err(|error| anyhow!(error))?;
+        let mut body = Vec::new();
+        let read = match self.file.to_str() {
+            Some("-") => std::io::stdin().read_to_end(&mut body),
+            _ => std::fs::File::open(&self.file).and_then(|mut file| file.read_to_end(&mut body)),
+        };
+        read.with_context(|| format!("cannot read {}", self.file.display()))?;
+
+        let unique = uuid::Uuid::new_v4().simple().to_string();
+        let mut draft = Draft::new(body.into(), self.headers.iter().cloned().collect(), Timestamp::now(), unique);
+        if self.fresh {
+            source.refresh(&mut draft);
+        }
+        Ok((source.clone(), draft))
+    }
+}
+
+impl PlanArguments {
+    /// Prints the plan, and gives whether every event and rule could be planned.
+    pub fn show(&self, sources: &Sources, effects: &[&Definition]) -> anyhow::Result<bool> {
+        let (source, draft) = self.payload.read(sources)?;
+        let events: Vec<_> = source.preview(draft).iter().map(|event| describe(event, effects)).collect();
+        if self.json {
+            println!("{:#}", json!({ "events": events }));
+        } else {
+            events.iter().flat_map(lines).for_each(|line| println!("{}", printable(&line)));
+        }
+        let has_failed = |event: &Value| {
+            !event["quarantine"].is_null() || list(&event["actions"]).any(|action| action["state"] == "dead")
+        };
+        Ok(!events.iter().any(has_failed))
+    }
+}
+
+fn describe(event: &Envelope, effects: &[&Definition]) -> Value {
+    let now = Timestamp::now();
+    let describe_action = |effect: &Definition, mut action: Action| {
+        action.expire(effect.retries.policy, now);
+        let input = action.content.input.as_deref().and_then(|input| serde_json::from_str::<Value>(input).ok());
+        json!({ "effect": effect.name.name, "rule": action.rule, "key": action.key, "state": action.state, "reason": action.reason, "input": input })
+    };
+    let plan = |effect: &Definition| effect.planner.plan(event, now).unwrap_or_default();
+    let actions =
+        effects.iter().flat_map(|effect| plan(effect).into_iter().map(|action| describe_action(effect, action)));
+    let quarantine = Some(&event.quarantine_reason).filter(|reason| !reason.is_empty());
+    json!({ "id": event.event_id, "type": event.event_type, "quarantine": quarantine, "actions": Vec::from_iter(actions) })
+}
+
+fn lines(event: &Value) -> Vec<String> {
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let mut lines = vec![format!("event {} {}", text(&event["id"]), text(&event["type"]))];
+    if let Some(reason) = event["quarantine"].as_str() {
+        lines.push(format!("  quarantined: {reason}"));
+    } else if list(&event["actions"]).next().is_none() {
+        lines.push("  no rule matches".into());
+    }
+    for action in list(&event["actions"]) {
+        lines.push(format!(
+            "  {}, rule {}: action {}",
+            text(&action["effect"]),
+            text(&action["rule"]),
+            text(&action["key"])
+        ));
+        lines.extend(action["reason"].as_str().map(|reason| format!("    {}: {reason}", text(&action["state"]))));
+        match &action["input"] {
+            Value::Null => {}
+            Value::Object(input) => lines.extend(input.iter().map(|(name, value)| format!("    {name}: {value}"))),
+            input => lines.push(format!("    {input}")),
+        }
+    }
+    lines
+}
+
+fn list(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+/// Text from a payload, with the characters that could steer a terminal spelt out.
+pub fn printable(text: &str) -> String {
+    let steers = |character: char| {
+        character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    text.chars()
+        .map(|character| if steers(character) { character.escape_default().collect() } else { character.to_string() })
+        .collect()
+}

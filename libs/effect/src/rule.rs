@@ -1,0 +1,96 @@
+//! The keys that a rule has in every effect.
+
+use std::{num::NonZeroU32, sync::Arc, time::Duration};
+
+use config::{Name, Named, Section};
+use envelope::KeyBuilder;
+use ledger::names::{Entry, Kind};
+use providers::{Source, Sources};
+use rules::{Expression, Matcher};
+
+use crate::Effect;
+
+/// A rule, with `Own` as the effect's own part of it.
+pub struct Rule<Own> {
+    pub(crate) name: Named,
+    pub(crate) version: u32,
+    pub(crate) source: Arc<Source>,
+    pub(crate) matcher: Matcher,
+    pub(crate) once_per: Option<Expression>,
+    pub(crate) order: Order,
+    pub(crate) not_before: Option<Expression>,
+    pub(crate) max_age: Option<Duration>,
+    /// A hash of the rule's text.
+    pub(crate) revision: String,
+    pub(crate) own: Own,
+}
+
+#[derive(Default)]
+pub(crate) struct Order {
+    pub resource: Option<Expression>,
+    pub position: Option<Expression>,
+    pub terminal: Option<Matcher>,
+    pub restoring: Option<Matcher>,
+}
+
+impl<Own> Rule<Own> {
+    /// `settings` is the text of whatever `own` was read from, so that a change to it is noticed.
+    pub fn built_in(name: &str, source: Arc<Source>, types: &[&str], own: Own, settings: &str) -> Self {
+        Self {
+            name: Named { name: name.to_owned(), key: name.to_owned() },
+            version: 1,
+            source,
+            matcher: Matcher::of_types(types),
+            once_per: None,
+            order: Order::default(),
+            not_before: None,
+            max_age: None,
+            revision: revision(&format!("{name} {} {settings}", types.join(" "))),
+            own,
+        }
+    }
+
+    pub(crate) fn read<E: Effect<Rule = Own>>(section: &Section, sources: &Sources) -> Option<Self> {
+        // Every key is read before any failure returns, so that all faults are listed.
+        let name = section.required::<Name>("name", "\"receipt\"");
+        let name = section.named(&name.map(|name| name.0).unwrap_or_default(), "was");
+        let source = section
+            .required::<String>("source", "\"billing\"")
+            .and_then(|name| sources.refer(section, "source", &name));
+        let once_per = match E::NEEDS_ONCE_PER {
+            true => Expression::required(section, "once_per", "body.data.object.id"),
+            false => Expression::optional(section, "once_per"),
+        };
+        let types = |key| section.optional::<Vec<String>>(key).map(|types| Matcher::of_types(&types));
+        let order = Order {
+            resource: Expression::optional(section, "resource"),
+            position: Expression::optional(section, "position"),
+            terminal: types("terminal_types"),
+            restoring: types("restoring_types"),
+        };
+        let (matcher, own) = (Matcher::read(section), E::rule(section));
+        Some(Self {
+            name,
+            version: section.optional("version").map_or(1, NonZeroU32::get),
+            once_per,
+            order,
+            not_before: Expression::optional(section, "not_before"),
+            max_age: section.optional("max_age"),
+            revision: revision(&section.canonical()),
+            source: source?,
+            matcher: matcher?,
+            own: own?,
+        })
+    }
+
+    pub(crate) fn entry(&self) -> Entry {
+        let once_per = self.once_per.as_ref().map_or_else(|| "event.id".to_owned(), Expression::normalized);
+        let fact = |glob| (format!("{} {glob}", self.source.scope.source), once_per.clone());
+        let (key, name) = (self.name.key.clone(), self.name.name.clone());
+        Entry { kind: Kind::Rule, key, name, version: self.version, facts: self.matcher.types().map(fact).collect() }
+    }
+}
+
+fn revision(text: &str) -> String {
+    KeyBuilder::new("revision").part(text).finish().simple().to_string()[..12].to_owned()
+}

@@ -1,0 +1,113 @@
+//! Runs one effect: a claimer that turns batches into actions, and a worker that carries out those left waiting.
+
+mod breaker;
+mod claimer;
+mod remote;
+mod transactional;
+
+use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
+
+use envelope::Key;
+use jiff::Timestamp;
+use ledger::{
+    Ledger,
+    effect::{Action, Heads, Standing, State},
+};
+use stream::Stream;
+use telemetry::Process;
+use tokio::sync::Notify;
+
+use crate::{
+    Definition,
+    settings::{Calls, Retries},
+};
+
+/// The longest that a worker sleeps. Work that its own process claims wakes it at once; this finds the rest.
+const POLL: Duration = Duration::from_secs(1);
+
+/// The least that it sleeps while work is due that it cannot take, because another process has it.
+const BUSY_POLL: Duration = Duration::from_millis(50);
+
+pub(crate) enum Destination {
+    Transactional(Arc<dyn transactional::Apply>),
+    Remote(Arc<dyn remote::Connect>, Calls),
+}
+
+/// What the claimer and the worker of one effect share.
+struct Runtime {
+    name: String,
+    ledger: Ledger,
+    retries: Retries,
+    wake: Notify,
+}
+
+pub(crate) fn start(
+    definition: &Definition,
+    stream: Arc<dyn Stream>,
+    process: &mut Process,
+) -> anyhow::Result<Option<SocketAddr>> {
+    let consumer = definition.consumer()?;
+    let (name, ledger) = (definition.name.name.clone(), consumer.ledger.clone());
+    let runtime = Arc::new(Runtime { name, ledger, retries: definition.retries, wake: Notify::new() });
+    let condition = process.health.condition(format!("{} worker", consumer.name), false);
+    let shutdown = process.shutdown.clone();
+
+    let (in_claim, api) = match &definition.destination {
+        Destination::Transactional(effect) => {
+            let api = effect.serve(&runtime.ledger, process)?;
+            process.spawn(transactional::work(runtime.clone(), effect.clone(), condition, shutdown));
+            (Some(effect.clone()), api)
+        }
+        Destination::Remote(effect, calls) => {
+            process.spawn(remote::Worker::new(runtime.clone(), effect.connect()?, *calls).run(condition, shutdown));
+            (None, None)
+        }
+    };
+    // An API must keep its traffic while the broker is down, or while the rules are being changed.
+    let claimer = claimer::Claimer { runtime, planner: definition.planner.clone(), in_claim };
+    consumer.start(claimer, stream, api.is_none(), process);
+    Ok(api)
+}
+
+impl Runtime {
+    /// Gives the parts that a pending action is to write, or stops it: it is stale, tied, or too late.
+    fn judge(&self, action: &mut Action, heads: &HashMap<Key, Heads>, now: Timestamp) -> Option<Vec<String>> {
+        let order = action.resource.and_then(|resource| heads.get(&resource)).zip(action.content.claim.as_ref());
+        match order.map_or(Standing::Leads(Vec::new()), |(heads, claim)| heads.standing(action.key, claim)) {
+            Standing::Stale(reason) => action.stop(State::Stale, Some(reason), now),
+            Standing::Tied(reason) => action.stop(State::Held, Some(reason), now),
+            Standing::Leads(parts) => {
+                action.expire(self.retries.policy, now);
+                return (action.state == State::Pending).then_some(parts);
+            }
+        }
+        None
+    }
+
+    /// Counts and logs what a committed transaction did. Reasons stay in the ledger, as they can quote a payload.
+    fn report<'a>(&self, actions: impl IntoIterator<Item = &'a Action>) {
+        let mut counts = HashMap::<_, u64>::new();
+        let latency = metrics::histogram!("hooklatch_action_seconds", "effect" => self.name.clone());
+        for action in actions {
+            let retried = (action.state == State::Pending && action.ended.is_some()).then_some("retry");
+            let stopped = (!matches!(action.state, State::Pending | State::Running)).then(|| action.state.word());
+            let Some(result) = retried.or(stopped) else { continue };
+            *counts.entry(result).or_default() += 1;
+            if let (State::Done, Some(finished_at)) = (action.state, action.finished_at) {
+                latency.record(finished_at.duration_since(action.created_at).as_secs_f64());
+            } else if action.state.needs_a_person() {
+                tracing::warn!(effect = self.name, rule = action.rule, action = %action.key, state = result, "an action needs a person");
+            }
+        }
+        for (result, count) in counts {
+            metrics::counter!("hooklatch_action_results_total", "effect" => self.name.clone(), "result" => result)
+                .increment(count);
+        }
+    }
+}
+
+/// How long to sleep, given when the next action is due.
+fn until(next_due: Option<Timestamp>) -> Duration {
+    let wait = next_due.map(|due| due.duration_since(Timestamp::now()).try_into().unwrap_or_default());
+    wait.unwrap_or(POLL).clamp(BUSY_POLL, POLL)
+}

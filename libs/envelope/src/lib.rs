@@ -1,0 +1,105 @@
+//! The envelope that carries one delivery from ingress to the consumers, and the keys that identify work.
+
+mod batch;
+mod body;
+mod key;
+
+use std::fmt;
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use uuid::Uuid;
+
+pub use batch::{Batch, Position, Span, Undecodable};
+pub use body::MAX_BODY;
+pub use key::{Key, KeyBuilder, Scope};
+pub use prost::Message;
+pub use wire::{Bundle, Compression, Envelope, Origin, Replay};
+
+mod wire {
+    include!(concat!(env!("OUT_DIR"), "/hooklatch.v1.rs"));
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("not an envelope: {0}")]
+    Decode(#[from] prost::DecodeError),
+    #[error("the envelope has no valid {0}")]
+    Incomplete(&'static str),
+    #[error("the envelope's body cannot be decompressed: {0}")]
+    Decompress(std::io::Error),
+}
+
+impl Envelope {
+    /// Decodes an envelope and checks what every consumer relies on. Unknown fields are passed over.
+    pub fn open(bytes: Bytes) -> Result<Self, Error> {
+        let envelope = Self::decode(bytes)?;
+        if envelope.delivery_id.len() != 16 {
+            return Err(Error::Incomplete("delivery ID"));
+        }
+        if envelope.quarantine_reason.is_empty() && envelope.key().is_none() {
+            return Err(Error::Incomplete("event key"));
+        }
+        Ok(envelope)
+    }
+
+    pub fn delivery(&self) -> Uuid {
+        Uuid::from_slice(&self.delivery_id).unwrap_or_default()
+    }
+
+    /// The event key, unless the envelope is marked for quarantine.
+    pub fn key(&self) -> Option<Key> {
+        Key::from_slice(&self.event_key).ok().filter(|_| self.quarantine_reason.is_empty())
+    }
+
+    pub fn fingerprint(&self) -> Key {
+        Key::from_slice(&self.fingerprint).unwrap_or_default()
+    }
+
+    pub fn received(&self) -> Timestamp {
+        timestamp(self.received_at)
+    }
+
+    pub fn occurred(&self) -> Option<Timestamp> {
+        self.occurred_at.map(timestamp)
+    }
+}
+
+/// A time as the envelope holds it, if it lies between the years 1678 and 2262.
+pub fn nanoseconds(time: Timestamp) -> Option<i64> {
+    time.as_nanosecond().try_into().ok()
+}
+
+fn timestamp(nanoseconds: i64) -> Timestamp {
+    Timestamp::from_nanosecond(nanoseconds.into()).expect("every i64 of nanoseconds is in range")
+}
+
+impl fmt::Debug for Envelope {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Envelope").field("delivery", &self.delivery()).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn envelope() -> Envelope {
+        Envelope { delivery_id: vec![1; 16].into(), event_key: vec![2; 16].into(), ..Envelope::default() }
+    }
+
+    #[test]
+    fn fields_from_a_later_version_are_accepted() {
+        let mut bytes = envelope().encode_to_vec();
+        bytes.extend([0xc2, 0x3e, 2, b'h', b'i']); // Field 1000, two bytes long.
+        assert_eq!(Envelope::open(bytes.into()).unwrap(), envelope());
+    }
+
+    #[test]
+    fn only_a_quarantined_envelope_may_lack_a_key() {
+        let keyless = Envelope { event_key: Bytes::new(), ..envelope() };
+        assert!(Envelope::open(keyless.encode_to_vec().into()).is_err());
+        let quarantined = Envelope { quarantine_reason: "no ID".into(), ..keyless };
+        assert_eq!(Envelope::open(quarantined.encode_to_vec().into()).unwrap().key(), None);
+    }
+}

@@ -1,0 +1,13 @@
+-- There is no `on conflict`. The caller has left out the keys that exist; if a rival inserts one meanwhile, this
+-- transaction must fail, and take back whatever it did at the destination.
+insert into {schema}.actions (
+    effect_key, state, reason, lease, due_at, first_attempt_at, attempt_at, finished_at, attempts, sending, in_doubt,
+    destination_id, change, event_key, resource, created_at, rule, rule_version, revision
+)
+select effect_key, state, reason, lease, due_at, first_attempt_at, attempt_at, finished_at, attempts, sending, in_doubt,
+    destination_id, change::json, event_key, resource, created_at, rule, rule_version, revision
+from unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19) as new (
+    effect_key, state, reason, lease, due_at, first_attempt_at, attempt_at, finished_at, attempts, sending, in_doubt,
+    destination_id, change, event_key, resource, created_at, rule, rule_version, revision
+)
+order by effect_key

@@ -1,0 +1,5 @@
+insert into {schema}.quarantine (delivery_id, event_key, fingerprint, received_at, source, event_id, event_type, reason)
+select * from unnest($1, $2, $3, $4, $5, $6, $7, $8)
+order by 2, 3, 1
+on conflict do nothing
+returning delivery_id

@@ -1,0 +1,187 @@
+//! Storing actions, with their contents and attempts.
+
+use std::collections::HashSet;
+
+use envelope::{Envelope, Key};
+use jiff::Timestamp;
+use sqlx::{
+    FromRow, Postgres, Row,
+    postgres::{PgArguments, PgRow},
+    query::Query,
+    types::Json,
+};
+use uuid::Uuid;
+
+use super::{Action, Claim, Content, State};
+use crate::{Error, Time, Transaction, column, inbox::pack, values::brief};
+
+/// Which of these keys have an action.
+pub async fn existing(tx: &mut Transaction, keys: &[Key]) -> Result<HashSet<Key>, Error> {
+    let query = tx.query_scalar("select effect_key from {schema}.actions where effect_key = any ($1)");
+    Ok(query.bind(keys).fetch_all(&mut **tx).await?.into_iter().collect())
+}
+
+/// Stores new actions. An unfinished one keeps the envelope that `event` gives for it.
+pub async fn insert<'e>(
+    tx: &mut Transaction,
+    actions: &[Action],
+    event: impl Fn(&Action) -> &'e Envelope,
+) -> Result<(), Error> {
+    if actions.is_empty() {
+        return Ok(());
+    }
+    bind_progress(tx.query(include_str!("../../sql/actions_insert.sql")), actions)
+        .bind(column(actions, |action| action.event_key))
+        .bind(column(actions, |action| action.resource))
+        .bind(column(actions, |action| Time(action.created_at)))
+        .bind(column(actions, |action| action.rule.as_str()))
+        .bind(column(actions, |action| action.rule_version as i32))
+        .bind(column(actions, |action| action.revision.as_str()))
+        .execute(&mut **tx)
+        .await?;
+
+    let unfinished: Vec<_> = actions.iter().filter(|action| !action.state.is_finished()).collect();
+    if !unfinished.is_empty() {
+        tx.query(include_str!("../../sql/contents_insert.sql"))
+            .bind(column(&unfinished, |action| action.key))
+            .bind(column(&unfinished, |action| action.content.hold_after.map(Time)))
+            .bind(column(&unfinished, |action| {
+                action.content.claim.as_ref().map(|claim| serde_json::json!(claim).to_string())
+            }))
+            .bind(column(&unfinished, |action| action.content.input.as_deref()))
+            .bind(column(&unfinished, |action| pack(event(action))))
+            .execute(&mut **tx)
+            .await?;
+    }
+    add_attempts(tx, actions.iter()).await
+}
+
+/// Locks up to `limit` actions in `state` whose `due_at` has passed, longest waiting first.
+pub async fn due(tx: &mut Transaction, state: State, limit: usize, now: Timestamp) -> Result<Vec<Action>, Error> {
+    let query = tx.query_as(include_str!("../../sql/actions_due.sql"));
+    Ok(query.bind(state).bind(Time(now)).bind(limit as i64).fetch_all(&mut **tx).await?)
+}
+
+/// When the next action in `state` is due.
+pub async fn next_due(tx: &mut Transaction, state: State) -> Result<Option<Timestamp>, Error> {
+    let query = tx.query_scalar::<Option<Time>>(
+        "select min(due_at) from {schema}.actions where state = $1 and due_at is not null",
+    );
+    Ok(query.bind(state).fetch_one(&mut **tx).await?.map(|time| time.0))
+}
+
+/// Stores the progress of actions, and gives those that were written. The others have lost their lease, and what
+/// they had to report is kept only as a note on the attempt that their successor closed.
+pub async fn update<'a>(tx: &mut Transaction, actions: &'a [Action]) -> Result<Vec<&'a Action>, Error> {
+    if actions.is_empty() {
+        return Ok(Vec::new());
+    }
+    let query = bind_progress(tx.query(include_str!("../../sql/actions_update.sql")), actions);
+    let rows = query.bind(column(actions, |action| action.fence)).fetch_all(&mut **tx).await?;
+    let written: HashSet<Key> = rows.iter().map(|row| row.try_get(0)).collect::<Result<_, _>>()?;
+    let (written, late): (Vec<_>, Vec<_>) = actions.iter().partition(|action| written.contains(&action.key));
+
+    let finished: Vec<Key> =
+        written.iter().filter(|action| action.state.is_finished()).map(|action| action.key).collect();
+    if !finished.is_empty() {
+        tx.query("delete from {schema}.contents where effect_key = any ($1)").bind(finished).execute(&mut **tx).await?;
+    }
+    add_attempts(tx, written.iter().copied()).await?;
+
+    for action in late {
+        let detail = action.destination_id.as_ref().or(action.reason.as_ref()).map_or("", String::as_str);
+        tx.query("update {schema}.attempts set late_report = $3 where effect_key = $1 and lease = $2")
+            .bind(action.key)
+            .bind(action.fence)
+            .bind(brief(format!("{} {detail}", action.state.word()).trim_end()))
+            .execute(&mut **tx)
+            .await?;
+    }
+    Ok(written)
+}
+
+/// Extends the leases that are still held.
+pub async fn renew(tx: &mut Transaction, leases: &[(Key, Uuid)], until: Timestamp) -> Result<(), Error> {
+    tx.query("update {schema}.actions set due_at = $3 where effect_key = any ($1) and lease = any ($2)")
+        .bind(column(leases, |(key, _)| *key))
+        .bind(column(leases, |(_, lease)| *lease))
+        .bind(Time(until))
+        .execute(&mut **tx)
+        .await?;
+    Ok(())
+}
+
+/// Notes that the attempt is about to pass its point of no return. False if the lease is lost.
+pub async fn mark_sending(tx: &mut Transaction, key: Key, lease: Uuid) -> Result<bool, Error> {
+    let query = tx.query("update {schema}.actions set sending = true where effect_key = $1 and lease = $2");
+    Ok(query.bind(key).bind(lease).execute(&mut **tx).await?.rows_affected() == 1)
+}
+
+/// Binds `$1` to `$13`: the key, and the columns that change over an action's life.
+fn bind_progress<'q>(query: Query<'q, Postgres, PgArguments>, actions: &[Action]) -> Query<'q, Postgres, PgArguments> {
+    query
+        .bind(column(actions, |action| action.key))
+        .bind(column(actions, |action| action.state.word()))
+        .bind(column(actions, |action| action.reason.as_deref().map(brief)))
+        .bind(column(actions, |action| action.lease))
+        .bind(column(actions, |action| action.due_at.map(Time)))
+        .bind(column(actions, |action| action.first_attempt_at.map(Time)))
+        .bind(column(actions, |action| action.attempt_at.map(Time)))
+        .bind(column(actions, |action| action.finished_at.map(Time)))
+        .bind(column(actions, |action| action.attempts as i32))
+        .bind(column(actions, |action| action.sending))
+        .bind(column(actions, |action| action.in_doubt))
+        .bind(column(actions, |action| action.destination_id.as_deref().map(brief)))
+        .bind(column(actions, |action| action.change.as_ref().map(ToString::to_string)))
+}
+
+async fn add_attempts<'a>(tx: &mut Transaction, actions: impl Iterator<Item = &'a Action>) -> Result<(), Error> {
+    let ended: Vec<_> = actions.filter_map(|action| Some((action, action.ended.as_ref()?))).collect();
+    if !ended.is_empty() {
+        tx.query("insert into {schema}.attempts select * from unnest($1, $2, $3, $4, $5, $6, $7)")
+            .bind(column(&ended, |(action, _)| action.key))
+            .bind(column(&ended, |(action, _)| action.attempts as i32))
+            .bind(column(&ended, |(action, _)| action.fence))
+            .bind(column(&ended, |(_, attempt)| Time(attempt.started_at)))
+            .bind(column(&ended, |(_, attempt)| Time(attempt.finished_at)))
+            .bind(column(&ended, |(_, attempt)| attempt.outcome))
+            .bind(column(&ended, |(_, attempt)| attempt.detail.as_deref().map(brief)))
+            .execute(&mut **tx)
+            .await?;
+    }
+    Ok(())
+}
+
+impl FromRow<'_, PgRow> for Action {
+    fn from_row(row: &PgRow) -> sqlx::Result<Self> {
+        let time = |name| row.try_get::<Option<Time>, _>(name).map(|time| time.map(|time| time.0));
+        Ok(Self {
+            key: row.try_get("effect_key")?,
+            event_key: row.try_get("event_key")?,
+            rule: row.try_get("rule")?,
+            rule_version: row.try_get::<i32, _>("rule_version")? as u32,
+            revision: row.try_get("revision")?,
+            resource: row.try_get("resource")?,
+            created_at: row.try_get::<Time, _>("created_at")?.0,
+            content: Content {
+                input: row.try_get("input")?,
+                claim: row.try_get::<Option<Json<Claim>>, _>("claim")?.map(|claim| claim.0),
+                hold_after: time("hold_after")?,
+            },
+            state: row.try_get("state")?,
+            reason: row.try_get("reason")?,
+            due_at: time("due_at")?,
+            attempts: row.try_get::<i32, _>("attempts")? as u32,
+            first_attempt_at: time("first_attempt_at")?,
+            attempt_at: time("attempt_at")?,
+            finished_at: time("finished_at")?,
+            lease: row.try_get("lease")?,
+            sending: row.try_get("sending")?,
+            in_doubt: row.try_get("in_doubt")?,
+            destination_id: row.try_get("destination_id")?,
+            change: row.try_get("change")?,
+            fence: row.try_get("lease")?,
+            ended: None,
+        })
+    }
+}

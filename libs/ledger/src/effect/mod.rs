@@ -1,0 +1,12 @@
+//! An effect's ledger. `action` and `order` decide, without I/O; the other modules store.
+
+mod action;
+pub mod actions;
+mod order;
+mod outcome;
+pub mod receipts;
+pub mod resources;
+
+pub use action::{Action, Attempt, Content, Policy, State};
+pub use order::{Claim, Heads, Role, Stage, Standing};
+pub use outcome::{Done, Guarantee, Outcome};

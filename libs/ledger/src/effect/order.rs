@@ -1,0 +1,225 @@
+//! Which action a resource should end at, whatever order they come in.
+//!
+//! A resource has parts: a CRM record's fields, or one unnamed part for the whole. Each part has a head, the best
+//! claim seen so far. An action runs for the parts that it heads, and is stale if it heads none.
+
+use std::collections::BTreeMap;
+
+use envelope::Key;
+use serde::{Deserialize, Serialize};
+
+/// Orders events that have one position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stage {
+    Created,
+    Updated,
+    Deleted,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    #[default]
+    Ordinary,
+    /// Wins whatever its position, until a newer restoring event.
+    Terminal,
+    Restoring,
+}
+
+/// An action's place in its resource's history.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Claim {
+    pub event_id: String,
+    pub position: i64,
+    pub stage: Stage,
+    pub role: Role,
+    /// A hash of the state that the action gives each part.
+    pub parts: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Heads {
+    #[serde(default)]
+    parts: BTreeMap<String, Head>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Head {
+    action: Key,
+    event_id: String,
+    position: i64,
+    stage: Stage,
+    state: u64,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    terminal: bool,
+    /// The highest position of a restoring event.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    restored: Option<i64>,
+    /// The highest position among the claims that lost to a terminal one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    overruled: Option<i64>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// The parts that the action is to write.
+    Leads(Vec<String>),
+    Stale(String),
+    /// Nothing in the events says which state is the later.
+    Tied(String),
+}
+
+impl Heads {
+    /// Takes a new action's claim into account.
+    pub fn advance(&mut self, action: Key, claim: &Claim) {
+        for (part, state) in &claim.parts {
+            let head = self.parts.entry(part.clone()).or_insert_with(|| Head::new(action, claim, *state));
+            if claim.role == Role::Restoring {
+                head.restored = head.restored.max(Some(claim.position));
+            }
+            if head.yields_to(claim) {
+                let displaced = (claim.role == Role::Terminal && !head.terminal).then_some(head.position);
+                let overruled = head.overruled.max(displaced);
+                *head = Head { restored: head.restored, overruled, ..Head::new(action, claim, *state) };
+            } else if head.terminal && claim.role != Role::Terminal {
+                head.overruled = head.overruled.max(Some(claim.position));
+            }
+        }
+    }
+
+    pub fn standing(&self, action: Key, claim: &Claim) -> Standing {
+        let (mut leads, mut stale) = (Vec::new(), String::new());
+        for (part, state) in &claim.parts {
+            let Some(head) = self.parts.get(part).filter(|head| head.action != action) else {
+                leads.push(part.clone());
+                continue;
+            };
+            let other = &head.event_id;
+            let is_level = !head.terminal && claim.role != Role::Terminal && head.rank() == claim.rank();
+            if is_level && head.state != *state {
+                return Standing::Tied(format!("the event {other} has the same position and another state"));
+            }
+            if head.terminal && claim.role == Role::Restoring && claim.position > head.position {
+                return Standing::Tied(format!(
+                    "it undoes the event {other}, but a newer event was set aside before it came"
+                ));
+            }
+            stale = match (is_level, head.terminal) {
+                (true, _) => format!("the event {other} brought the same state"),
+                (_, true) => format!("the event {other} brought a terminal state"),
+                _ => format!("the event {other} is newer"),
+            };
+        }
+        if leads.is_empty() { Standing::Stale(stale) } else { Standing::Leads(leads) }
+    }
+}
+
+impl Claim {
+    fn rank(&self) -> (i64, Stage) {
+        (self.position, self.stage)
+    }
+}
+
+impl Head {
+    fn new(action: Key, claim: &Claim, state: u64) -> Self {
+        let Claim { position, stage, role, .. } = *claim;
+        let event_id = claim.event_id.clone();
+        Self {
+            action,
+            event_id,
+            position,
+            stage,
+            state,
+            terminal: role == Role::Terminal,
+            restored: None,
+            overruled: None,
+        }
+    }
+
+    fn rank(&self) -> (i64, Stage) {
+        (self.position, self.stage)
+    }
+
+    fn yields_to(&self, claim: &Claim) -> bool {
+        let is_undone = |position| self.restored > Some(position);
+        match (self.terminal, claim.role == Role::Terminal) {
+            (_, true) if is_undone(claim.position) => false,
+            (false, true) => true,
+            (true, false) => is_undone(self.position) && Some(claim.position) >= self.overruled,
+            _ => claim.rank() > self.rank(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::{Role::*, Stage::*, *};
+
+    fn claim(position: i64, stage: Stage, role: Role, parts: &[(&str, u64)]) -> Claim {
+        let parts = parts.iter().map(|(part, state)| (part.to_string(), *state)).collect();
+        Claim { event_id: format!("evt_{position}"), position, stage, role, parts }
+    }
+
+    fn whole(position: i64, role: Role) -> Claim {
+        claim(position, Updated, role, &[("", position as u64)])
+    }
+
+    /// The standing of each claim once all have come, in this order.
+    fn standings(claims: &[Claim]) -> Vec<Standing> {
+        let (mut heads, keyed) = (Heads::default(), (0..).map(Key::from_u128).zip(claims));
+        keyed.clone().for_each(|(key, claim)| heads.advance(key, claim));
+        keyed.map(|(key, claim)| heads.standing(key, claim)).collect()
+    }
+
+    fn leader(claims: &[Claim]) -> i64 {
+        claims[standings(claims).iter().position(|standing| matches!(standing, Standing::Leads(_))).unwrap()].position
+    }
+
+    #[test]
+    fn lifecycle_settles_a_tie_and_otherwise_it_is_held() {
+        let (created, updated) = (claim(1, Created, Ordinary, &[("", 1)]), claim(1, Updated, Ordinary, &[("", 2)]));
+        assert!(matches!(standings(&[updated.clone(), created])[..], [Standing::Leads(_), Standing::Stale(_)]));
+        assert!(matches!(standings(&[updated.clone(), updated.clone()])[1], Standing::Stale(_)));
+
+        let rival = claim(1, Updated, Ordinary, &[("", 3)]);
+        assert!(matches!(standings(&[updated.clone(), rival.clone()])[1], Standing::Tied(_)));
+        assert!(matches!(standings(&[updated, rival, whole(2, Ordinary)])[1], Standing::Stale(_)));
+    }
+
+    #[test]
+    fn an_older_event_still_writes_the_parts_that_a_newer_one_left_alone() {
+        let newer = claim(2, Updated, Ordinary, &[("email", 1)]);
+        let older = claim(1, Updated, Ordinary, &[("email", 2), ("name", 3)]);
+        assert_eq!(standings(&[newer, older])[1], Standing::Leads(vec!["name".into()]));
+    }
+
+    #[test]
+    fn only_a_newer_restoring_event_undoes_a_terminal_state() {
+        assert_eq!(leader(&[whole(5, Terminal), whole(9, Ordinary), whole(3, Restoring)]), 5);
+        assert_eq!(leader(&[whole(5, Terminal), whole(7, Restoring), whole(9, Ordinary)]), 9);
+        assert_eq!(leader(&[whole(7, Restoring), whole(5, Terminal)]), 7);
+
+        let late = [whole(5, Terminal), whole(9, Ordinary), whole(7, Restoring)];
+        assert!(matches!(standings(&late)[2], Standing::Tied(_)));
+        assert_eq!(leader(&[&late[..], &[whole(10, Ordinary)]].concat()), 10);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..ProptestConfig::with_cases(2000) })]
+
+        #[test]
+        fn every_order_ends_at_the_same_event_or_says_that_it_cannot_tell(
+            claims in prop::collection::vec(prop::sample::select(&[Ordinary, Ordinary, Terminal, Restoring]), 1..7)
+                .prop_map(|roles| (0..).zip(roles).map(|(position, role)| whole(position, role)).collect::<Vec<_>>())
+                .prop_shuffle()
+        ) {
+            let last = |wanted: &[Role]| claims.iter().filter(|claim| wanted.contains(&claim.role)).map(|claim| claim.position).max();
+            let expected = if last(&[Terminal]) > last(&[Restoring]) { last(&[Terminal]) } else { last(&[Ordinary, Restoring]) };
+            let is_held = standings(&claims).iter().any(|standing| matches!(standing, Standing::Tied(_)));
+            prop_assert!(Some(leader(&claims)) == expected || (is_held && last(&[Restoring]) > last(&[Terminal])));
+        }
+    }
+}

@@ -1,0 +1,82 @@
+use std::time::Duration;
+
+use serde_json::Value;
+
+/// What a destination outside the ledger's database makes safe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Guarantee {
+    /// Sending again gives the same one result: an upsert, or a key that the destination remembers for `window`.
+    Repeatable { window: Option<Duration> },
+    /// An attempt that may have arrived is never repeated.
+    Unrepeatable,
+    /// The same, but the effect itself marks its point of no return, so that a crash before it is a plain retry.
+    UnrepeatableOnceMarked,
+}
+
+/// How an attempt ended. Its text goes into the ledger for a person to read.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    Done(Done),
+    /// Certainly not done, and worth trying again, no sooner than `after`.
+    Retry {
+        reason: String,
+        after: Option<Duration>,
+    },
+    /// Certainly not done, and it never will be.
+    Rejected(String),
+    /// It may or may not have happened.
+    Unknown(String),
+    /// Certainly not done, and the trouble is the destination's, not this action's. The reason is also logged, so it
+    /// must not hold anything from an event.
+    Pause {
+        reason: String,
+        after: Option<Duration>,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Done {
+    /// The destination's ID for the result.
+    pub id: Option<String>,
+    /// The destination's state before and after, where it is known.
+    pub change: Option<(Value, Value)>,
+}
+
+impl Outcome {
+    pub fn done() -> Self {
+        Self::Done(Done::default())
+    }
+
+    pub fn done_as(id: impl ToString) -> Self {
+        Self::Done(Done { id: Some(id.to_string()), change: None })
+    }
+
+    pub fn retry(reason: impl ToString) -> Self {
+        Self::Retry { reason: reason.to_string(), after: None }
+    }
+
+    pub fn pause(reason: impl ToString) -> Self {
+        Self::Pause { reason: reason.to_string(), after: None }
+    }
+
+    pub fn word(&self) -> &'static str {
+        match self {
+            Self::Done(_) => "done",
+            Self::Retry { .. } => "retry",
+            Self::Rejected(_) => "rejected",
+            Self::Unknown(_) => "unknown",
+            Self::Pause { .. } => "pause",
+        }
+    }
+
+    /// The reason, or for a success the destination's ID.
+    pub fn detail(&self) -> Option<&str> {
+        match self {
+            Self::Done(done) => done.id.as_deref(),
+            Self::Retry { reason, .. }
+            | Self::Rejected(reason)
+            | Self::Unknown(reason)
+            | Self::Pause { reason, .. } => Some(reason),
+        }
+    }
+}

@@ -1,0 +1,57 @@
+use std::collections::HashSet;
+
+use envelope::{Envelope, Key};
+use jiff::Timestamp;
+
+use super::Action;
+use crate::{Error, Time, Transaction, clean, column, values::brief};
+
+/// What an effect made of one event.
+pub struct Receipt<'a> {
+    pub event: &'a Envelope,
+    /// Why the event was not planned at all.
+    pub skipped: Option<String>,
+    /// A rule that failed on the event has a dead one here.
+    pub actions: Vec<Action>,
+}
+
+impl Receipt<'_> {
+    pub fn outcome(&self) -> (&'static str, Option<&str>) {
+        match (&self.skipped, self.actions.iter().find(|action| action.content.input.is_none())) {
+            (Some(reason), _) => ("skipped", Some(reason)),
+            (_, Some(failed)) => ("failed", failed.reason.as_deref()),
+            _ if self.actions.is_empty() => ("no_rule", None),
+            _ => ("planned", None),
+        }
+    }
+}
+
+/// Gives the events that had no receipt. Their keys must be distinct.
+pub async fn claim(tx: &mut Transaction, receipts: &[Receipt<'_>], now: Timestamp) -> Result<HashSet<Key>, Error> {
+    // As text, because PostgreSQL has no arrays of arrays that differ in length.
+    let keys =
+        |receipt: &Receipt| format!("{{{}}}", column(&receipt.actions, |action| action.key.to_string()).join(","));
+    let query = (tx.query_scalar(include_str!("../../sql/receipts_claim.sql")))
+        .bind(Time(now))
+        .bind(column(receipts, |receipt| receipt.event.key()))
+        .bind(column(receipts, |receipt| receipt.event.fingerprint()))
+        .bind(column(receipts, |receipt| clean(&receipt.event.source)))
+        .bind(column(receipts, |receipt| clean(&receipt.event.event_id)))
+        .bind(column(receipts, |receipt| receipt.outcome().0))
+        .bind(column(receipts, |receipt| receipt.outcome().1.map(brief)))
+        .bind(column(receipts, keys));
+    Ok(query.fetch_all(&mut **tx).await?.into_iter().collect())
+}
+
+/// Notes that all the actions of these events belong to earlier events. Each comes with that earlier event, if its
+/// action is not stored yet.
+pub async fn mark_same_action(tx: &mut Transaction, repeats: &[(Key, Option<Key>)]) -> Result<(), Error> {
+    if !repeats.is_empty() {
+        tx.query(include_str!("../../sql/receipts_same_action.sql"))
+            .bind(column(repeats, |(event, _)| *event))
+            .bind(column(repeats, |(_, earlier)| *earlier))
+            .execute(&mut **tx)
+            .await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,20 @@
+//! What hooklatch knows about senders: how each signs a request, and what identifies its events. Nothing here does I/O.
+//!
+//! A [`Source`] is one configured endpoint. Its [`Verifier`] checks a request, and only a [`Verified`] request can be
+//! opened into envelopes. What differs between senders is behind the `Provider` trait, one module each in `presets`.
+
+mod draft;
+mod fingerprint;
+mod open;
+mod presets;
+mod provider;
+mod signature;
+mod source;
+mod time;
+mod verify;
+
+pub use draft::Draft;
+pub use open::Opened;
+pub use provider::{Reply, Request};
+pub use source::{Source, Sources};
+pub use verify::{Refusal, Verified, Verifier};

@@ -1,0 +1,160 @@
+use std::{
+    collections::HashSet,
+    sync::{Arc, LazyLock},
+};
+
+use config::Section;
+use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value, value::ValueKind};
+
+use crate::{Context, filters};
+
+const VARIABLES: [&str; 2] = ["body", "event"];
+
+static EXPRESSIONS: LazyLock<Environment<'static>> = LazyLock::new(environment);
+
+fn environment() -> Environment<'static> {
+    let mut environment = Environment::new();
+    // A test of a missing field is false; any other use of it is an error.
+    environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+    // This makes an error name the field that was missing.
+    environment.set_debug(true);
+    environment.set_fuel(Some(1_000_000));
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_formatter(|out, state, value| match value.is_none() {
+        true => Err(minijinja::Error::new(ErrorKind::UndefinedError, "a null cannot be printed")),
+        false => minijinja::escape_formatter(out, state, value),
+    });
+    environment.add_test("none", |value: &Value| value.is_none() || value.is_undefined());
+    environment.add_filter("money", filters::money);
+    environment
+}
+
+/// Why a rule could not be applied to an event. It can quote the payload, so it goes to the ledger, never to a log.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(pub String);
+
+fn failure(what: &str, error: &minijinja::Error) -> Error {
+    let detail = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
+    match error.kind() {
+        ErrorKind::UndefinedError => Error(format!("{what}: a value is missing or null ({detail})")),
+        _ => Error(format!("{what}: {detail}")),
+    }
+}
+
+/// A MiniJinja expression, such as `body.data.object.id`.
+#[derive(Clone)]
+pub struct Expression {
+    /// The key and the expression, for messages.
+    what: String,
+    source: String,
+    compiled: Arc<minijinja::Expression<'static, 'static>>,
+}
+
+impl Expression {
+    pub fn optional(section: &Section, key: &str) -> Option<Self> {
+        Self::compile(section, key, section.optional(key)?)
+    }
+
+    pub fn required(section: &Section, key: &str, example: &str) -> Option<Self> {
+        Self::compile(section, key, section.required(key, &format!("{example:?}"))?)
+    }
+
+    fn compile(section: &Section, key: &str, source: String) -> Option<Self> {
+        let what = format!("`{key}` ({source})");
+        let fix = "write an expression such as \"body.data.object.id\", without {{ }}";
+        let compiled = EXPRESSIONS.compile_expression_owned(source.clone());
+        let compiled = compiled.map_err(|error| section.fault(key, failure("not an expression", &error), fix)).ok()?;
+        known_variables(section, key, compiled.undeclared_variables(false))?;
+        Some(Self { what, source, compiled: Arc::new(compiled) })
+    }
+
+    /// The expression without its spacing, to tell whether it was changed.
+    pub fn normalized(&self) -> String {
+        let mut in_quotes = false;
+        let keep = |character: &char| {
+            in_quotes ^= matches!(character, '\'' | '"');
+            in_quotes || !character.is_whitespace()
+        };
+        self.source.chars().filter(keep).collect()
+    }
+
+    /// The value, which is undefined if the event lacks the last field of a path.
+    pub fn value(&self, context: &Context) -> Result<Value, Error> {
+        self.compiled.eval(context.values.clone()).map_err(|error| failure(&self.what, &error))
+    }
+
+    /// A version number, or a time in RFC 3339 as nanoseconds.
+    pub fn position(&self, context: &Context) -> Result<i64, Error> {
+        let text = self.identifier(context)?;
+        let time = || text.parse::<jiff::Timestamp>().ok()?.as_nanosecond().try_into().ok();
+        text.parse()
+            .ok()
+            .or_else(time)
+            .ok_or_else(|| Error(format!("{} is not a whole number or an RFC 3339 time", self.what)))
+    }
+
+    /// A time in Unix seconds or RFC 3339.
+    pub fn time(&self, context: &Context) -> Result<jiff::Timestamp, Error> {
+        let time = filters::time(&self.identifier(context)?);
+        time.ok_or_else(|| Error(format!("{} is not a time in Unix seconds or RFC 3339", self.what)))
+    }
+
+    pub fn is_true(&self, context: &Context) -> Result<bool, Error> {
+        self.value(context).map(|value| value.is_true())
+    }
+
+    /// The value as part of a key. Missing, null or empty is an error: such events must never share a key.
+    pub fn identifier(&self, context: &Context) -> Result<String, Error> {
+        let value = self.compiled.eval(context.texts.clone()).map_err(|error| failure(&self.what, &error))?;
+        identifier(&value).map_err(|problem| Error(format!("{} {problem}", self.what)))
+    }
+}
+
+fn identifier(value: &Value) -> Result<String, &'static str> {
+    match value.kind() {
+        ValueKind::Undefined | ValueKind::None => Err("is missing or null"),
+        ValueKind::String | ValueKind::Seq if value.len() == Some(0) => Err("is empty"),
+        ValueKind::String | ValueKind::Number => Ok(value.to_string()),
+        ValueKind::Seq => {
+            let parts = value.try_iter().into_iter().flatten().map(|part| identifier(&part));
+            let parts: Vec<_> =
+                parts.collect::<Result<_, _>>().map_err(|_| "has a part that is missing, null or empty")?;
+            // Escaped, so that ["a:b", "c"] and ["a", "b:c"] differ.
+            Ok(Vec::from_iter(parts.iter().map(|part| part.replace('\\', "\\\\").replace(':', "\\:"))).join(":"))
+        }
+        _ => Err("is not a string, a number or a list of them"),
+    }
+}
+
+/// A MiniJinja template, such as `Hello {{ body.data.object.name }}`.
+pub struct Template {
+    what: String,
+    environment: Environment<'static>,
+}
+
+impl Template {
+    pub fn required(section: &Section, key: &str, example: &str) -> Option<Self> {
+        let source: String = section.required(key, &format!("{example:?}"))?;
+        let mut environment = environment();
+        let fix = "correct its MiniJinja syntax";
+        let added = environment.add_template_owned("", source);
+        added.map_err(|error| section.fault(key, failure("not a template", &error), fix)).ok()?;
+        known_variables(section, key, environment.get_template("").ok()?.undeclared_variables(false))?;
+        Some(Self { what: format!("`{key}`"), environment })
+    }
+
+    pub fn render(&self, context: &Context) -> Result<String, Error> {
+        let rendered = self.environment.get_template("").and_then(|template| template.render(context.texts.clone()));
+        rendered.map_err(|error| failure(&self.what, &error))
+    }
+}
+
+/// A misspelt variable in `when` would otherwise be false for every event, and nobody would know.
+fn known_variables(section: &Section, key: &str, used: HashSet<String>) -> Option<()> {
+    let known = |name: &str| VARIABLES.contains(&name) || EXPRESSIONS.globals().any(|(global, _)| global == name);
+    let Some(unknown) = used.into_iter().filter(|name| !known(name)).min() else { return Some(()) };
+    let fix = format!("start from `{}`; put fixed text in single quotes", VARIABLES.join("` or `"));
+    section.fault(key, format_args!("`{unknown}` is not a variable"), fix);
+    None
+}

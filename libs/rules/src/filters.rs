@@ -1,0 +1,25 @@
+use minijinja::{Error, ErrorKind, Value};
+
+// As payment providers count them. ISK, HUF and TWD have two decimals in their APIs, whatever is in circulation.
+const NO_DECIMALS: [&str; 16] =
+    ["BIF", "CLP", "DJF", "GNF", "JPY", "KMF", "KRW", "MGA", "PYG", "RWF", "UGX", "VND", "VUV", "XAF", "XOF", "XPF"];
+const THREE_DECIMALS: [&str; 5] = ["BHD", "JOD", "KWD", "OMR", "TND"];
+
+/// An amount in a currency's smallest unit, as `15.00 USD`. Paddle sends amounts as strings.
+pub(crate) fn money(amount: &Value, currency: &Value) -> Result<String, Error> {
+    let invalid = |detail| Error::new(ErrorKind::InvalidOperation, detail);
+    let amount: i128 = amount.to_string().parse().map_err(|_| invalid("`money` needs a whole amount"))?;
+    let currency = currency.as_str().ok_or_else(|| invalid("`money` needs a currency code"))?.to_uppercase();
+    let decimals = match currency.as_str() {
+        code if NO_DECIMALS.contains(&code) => return Ok(format!("{amount} {currency}")),
+        code if THREE_DECIMALS.contains(&code) => 3,
+        _ => 2,
+    };
+    let (sign, units, scale) = (if amount < 0 { "-" } else { "" }, amount.unsigned_abs(), 10_u128.pow(decimals));
+    Ok(format!("{sign}{}.{:0width$} {currency}", units / scale, units % scale, width = decimals as usize))
+}
+
+/// Unix seconds or RFC 3339.
+pub(crate) fn time(text: &str) -> Option<jiff::Timestamp> {
+    text.parse().ok().or_else(|| jiff::Timestamp::from_second(text.parse().ok()?).ok())
+}

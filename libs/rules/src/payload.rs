@@ -1,0 +1,140 @@
+//! Shows a payload to MiniJinja without building a tree of it: a rule reads a few fields of a large event.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
+
+use json::{Json, Kind};
+use minijinja::{
+    Value,
+    value::{Enumerator, Object, ObjectRepr},
+};
+
+/// How JSON's null appears.
+#[derive(Clone, Copy)]
+pub(crate) enum Nulls {
+    Kept,
+    /// For text and keys. Otherwise `name | upper` or `a ~ b` would quietly spell a null out as a word.
+    Undefined,
+}
+
+/// A part of a payload's text.
+#[derive(Clone)]
+pub(crate) struct Span {
+    text: Arc<str>,
+    range: Range<usize>,
+    nulls: Nulls,
+}
+
+impl Span {
+    pub fn whole(text: Arc<str>, nulls: Nulls) -> Self {
+        Self { range: 0..text.len(), text, nulls }
+    }
+
+    pub fn value(self) -> Value {
+        let json = self.json();
+        match (json.kind(), self.nulls) {
+            (Kind::Null, Nulls::Kept) => Value::from(()),
+            (Kind::Null, Nulls::Undefined) => Value::UNDEFINED,
+            (Kind::Bool, _) => Value::from(json.as_bool()),
+            (Kind::Number, _) => number(json.raw()),
+            (Kind::String, _) => json.as_text().map_or(Value::UNDEFINED, |text| Value::from(&*text.to_str())),
+            (Kind::Array, _) => Value::from_object(Array(self, OnceLock::new())),
+            (Kind::Object, _) => Value::from_object(Map(self, OnceLock::new())),
+        }
+    }
+
+    fn json(&self) -> Json<'_> {
+        Json::from_raw(&self.text[self.range.clone()])
+    }
+
+    fn child(&self, json: Json) -> Child {
+        let start = json.raw().as_ptr().addr() - self.text.as_ptr().addr();
+        Child(start..start + json.raw().len(), OnceLock::new())
+    }
+
+    fn open(&self, child: &Child) -> Value {
+        child.1.get_or_init(|| Span { range: child.0.clone(), ..self.clone() }.value()).clone()
+    }
+}
+
+/// An integer keeps every digit: past 128 bits, as text.
+fn number(text: &str) -> Value {
+    if text.contains(['.', 'e', 'E']) {
+        return text.parse::<f64>().ok().filter(|float| float.is_finite()).map_or_else(|| text.into(), Value::from);
+    }
+    let wide = || text.parse::<i128>().map_or_else(|_| text.into(), Value::from);
+    text.parse::<i64>().map_or_else(|_| wide(), Value::from)
+}
+
+struct Child(Range<usize>, OnceLock<Value>);
+
+struct Map(Span, OnceLock<BTreeMap<Box<str>, Child>>);
+
+impl Map {
+    fn members(&self) -> &BTreeMap<Box<str>, Child> {
+        self.1.get_or_init(|| {
+            let mut members = BTreeMap::new();
+            self.0
+                .json()
+                .for_each_member(|name, value| drop(members.insert(name.to_str().into(), self.0.child(value))));
+            members
+        })
+    }
+}
+
+impl Object for Map {
+    fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
+        self.get_value_by_str(key.as_str()?)
+    }
+
+    fn get_value_by_str(self: &Arc<Self>, key: &str) -> Option<Value> {
+        // "Not found" rather than an undefined value, so that MiniJinja's error names the field.
+        Some(self.0.open(self.members().get(key)?)).filter(|value| !value.is_undefined())
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        Enumerator::Values(self.members().keys().map(|name| Value::from(&**name)).collect())
+    }
+}
+
+struct Array(Span, OnceLock<Vec<Child>>);
+
+impl Array {
+    fn elements(&self) -> &[Child] {
+        self.1.get_or_init(|| {
+            let mut elements = Vec::new();
+            self.0.json().for_each_element(|value| elements.push(self.0.child(value)));
+            elements
+        })
+    }
+}
+
+impl Object for Array {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Seq
+    }
+
+    fn get_value(self: &Arc<Self>, index: &Value) -> Option<Value> {
+        Some(self.0.open(self.elements().get(index.as_usize()?)?))
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        Enumerator::Seq(self.elements().len())
+    }
+}
+
+impl fmt::Debug for Map {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("<object>")
+    }
+}
+
+impl fmt::Debug for Array {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("<array>")
+    }
+}

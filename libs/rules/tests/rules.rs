@@ -1,0 +1,113 @@
+use std::path::Path;
+
+use config::Document;
+use hooklatch_rules::{Context, Expression, Facts, Matcher, Template};
+use json::Json;
+
+const BODY: &str = r#"{"id": 9007199254740993, "huge": 1234567890123456789012345678901234567890123, "none": null,
+    "empty": "", "name": "{{ 7*7 }}", "amount": 1505, "lines": [{"sku": "a:b"}, {"sku": "c"}], "nested": {"a": null}}"#;
+
+fn context() -> Context {
+    Context::new(Json::parse(BODY.as_bytes()).unwrap(), &Facts { id: "evt_1", ..Facts::default() })
+}
+
+fn document(source: &str) -> Document {
+    Document::parse(Path::new("test"), &format!("key = {source:?}")).unwrap()
+}
+
+fn expression(source: &str) -> Expression {
+    Expression::optional(&document(source).root(), "key").unwrap()
+}
+
+fn key(source: &str) -> Result<String, String> {
+    expression(source).identifier(&context()).map_err(|error| error.0)
+}
+
+fn render(source: &str) -> Result<String, String> {
+    Template::required(&document(source).root(), "key", "").unwrap().render(&context()).map_err(|error| error.0)
+}
+
+#[test]
+fn integers_keep_every_digit() {
+    assert_eq!(key("body.id").unwrap(), "9007199254740993");
+    assert_eq!(
+        render("{{ body.id }} {{ body.huge }}").unwrap(),
+        "9007199254740993 1234567890123456789012345678901234567890123"
+    );
+}
+
+#[test]
+fn a_missing_null_or_empty_value_never_becomes_a_key() {
+    for source in [
+        "body.nope",
+        "body.none",
+        "body.empty",
+        "body.nope.deeper",
+        "'x' ~ body.none",
+        "[body.id, body.none]",
+        "event.account",
+        "body.nested",
+    ] {
+        let error = key(source).unwrap_err();
+        assert!(error.contains(source), "{error}");
+    }
+}
+
+#[test]
+fn parts_of_a_composite_key_cannot_run_together() {
+    assert_ne!(key("['a:b', 'c']").unwrap(), key("['a', 'b:c']").unwrap());
+}
+
+#[test]
+fn printing_a_missing_or_null_value_is_an_error_that_names_it() {
+    for (source, field) in
+        [("{{ body.nope }}", "body.nope"), ("{{ body.none }}", "body.none"), ("{{ body.none | upper }}", "body.none")]
+    {
+        let error = render(source).unwrap_err();
+        assert!(error.contains(field), "{error}");
+    }
+    assert!(render("{{ none }}").is_err());
+    assert_eq!(render("{{ body.none | default('there') }} {% if body.none is none %}!{% endif %}").unwrap(), "there !");
+}
+
+#[test]
+fn payload_text_is_never_a_template() {
+    assert_eq!(
+        render("{{ body.name }}{% for line in body.lines %} {{ line.sku }}{% endfor %}").unwrap(),
+        "{{ 7*7 }} a:b c"
+    );
+}
+
+#[test]
+fn values_tell_null_from_missing() {
+    assert!(expression("body.none").value(&context()).unwrap().is_none());
+    assert!(expression("body.nope").value(&context()).unwrap().is_undefined());
+    assert_eq!(serde_json::to_string(&expression("body.nested").value(&context()).unwrap()).unwrap(), r#"{"a":null}"#);
+}
+
+#[test]
+fn money_follows_the_currency() {
+    let all = "{{ body.amount | money('usd') }}, {{ 1505 | money('jpy') }}, {{ '1505' | money('KWD') }}, {{ -5 | money('eur') }}";
+    assert_eq!(render(all).unwrap(), "15.05 USD, 1505 JPY, 1.505 KWD, -0.05 EUR");
+    assert!(render("{{ body.nope | money('usd') }}").is_err());
+    assert!(render("{{ 1 | money(body.nope) }}").is_err());
+}
+
+#[test]
+fn a_condition_on_a_missing_field_is_false_but_a_comparison_is_an_error() {
+    assert!(!expression("body.nope").is_true(&context()).unwrap());
+    assert!(expression("body.nope > 0").is_true(&context()).is_err());
+}
+
+#[test]
+fn an_unknown_variable_is_a_configuration_fault() {
+    let document = document("data.object.paid");
+    assert!(Expression::optional(&document.root(), "key").is_none());
+    assert!(document.finish(Some(())).unwrap_err().to_string().contains("`data` is not a variable"));
+}
+
+#[test]
+fn types_are_globs() {
+    let matcher = Matcher::of_types(&["invoice.*"]);
+    assert!(matcher.wants("invoice.paid") && !matcher.wants("invoiceitem.created"));
+}

@@ -1,0 +1,133 @@
+//! With `sync_interval: always`, NATS syncs its disk once per message. So the envelopes that are waiting at the
+//! same moment share a message. There is no timer: a lone envelope goes at once.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use async_nats::jetstream::{Context, message::PublishMessage};
+use bytes::Bytes;
+use envelope::{Bundle, Message};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+
+use super::unavailable;
+use crate::{Error, Outgoing, publisher::DEADLINE};
+
+const MAX_BUNDLE: usize = 256 << 10;
+
+/// One being synced and one behind it. More would only make each bundle smaller.
+const IN_FLIGHT: usize = 2;
+
+/// An envelope's tag and length in a bundle take at most this.
+const OVERHEAD: usize = 6;
+
+struct Waiting {
+    bytes: Bytes,
+    acknowledged: oneshot::Sender<Result<(), Error>>,
+}
+
+pub(super) struct Bundler {
+    queue: mpsc::UnboundedSender<Waiting>,
+    cap: Arc<AtomicUsize>,
+}
+
+impl Bundler {
+    pub fn start(jetstream: Context, subject: String) -> Self {
+        // Callers bound the queue: each waits for its answer, and one that gives up has its envelopes skipped.
+        let (queue, waiting) = mpsc::unbounded_channel();
+        let cap = Arc::new(AtomicUsize::new(MAX_BUNDLE));
+        tokio::spawn(run(jetstream, subject, waiting, cap.clone()));
+        Self { queue, cap }
+    }
+
+    pub fn set_limit(&self, max_envelope: usize) {
+        self.cap.store(max_envelope.min(MAX_BUNDLE), Relaxed);
+    }
+
+    pub async fn publish(&self, envelopes: Vec<Outgoing>) -> Result<(), Error> {
+        let enqueue = |Outgoing { bytes, .. }| {
+            let (acknowledged, answer) = oneshot::channel();
+            let _ = self.queue.send(Waiting { bytes, acknowledged });
+            answer
+        };
+        for answer in Vec::from_iter(envelopes.into_iter().map(enqueue)) {
+            answer.await.map_err(unavailable)??;
+        }
+        Ok(())
+    }
+}
+
+async fn run(jetstream: Context, subject: String, mut queue: mpsc::UnboundedReceiver<Waiting>, cap: Arc<AtomicUsize>) {
+    let slots = Arc::new(Semaphore::new(IN_FLIGHT));
+    let mut left_over = None;
+    loop {
+        let slot = slots.clone().acquire_owned().await;
+        let first = match left_over.take() {
+            Some(waiting) => waiting,
+            None => match queue.recv().await {
+                Some(waiting) => waiting,
+                None => return,
+            },
+        };
+        let rest = std::iter::from_fn(|| queue.try_recv().ok());
+        let bundle;
+        (bundle, left_over) = fill([first].into_iter().chain(rest), cap.load(Relaxed));
+        if bundle.is_empty() {
+            continue;
+        }
+        let (jetstream, subject) = (jetstream.clone(), subject.clone());
+        tokio::spawn(async move {
+            let (envelopes, callers) =
+                bundle.into_iter().map(|waiting| (waiting.bytes, waiting.acknowledged)).unzip::<_, _, _, Vec<_>>();
+            let result = send(&jetstream, subject, Bundle { envelopes }).await;
+            drop(slot);
+            callers.into_iter().for_each(|caller| drop(caller.send(result.clone())));
+        });
+    }
+}
+
+/// Takes envelopes up to `cap` bytes, and gives back the one that did not fit. A larger one travels alone.
+fn fill(queue: impl Iterator<Item = Waiting>, cap: usize) -> (Vec<Waiting>, Option<Waiting>) {
+    let (mut bundle, mut size) = (Vec::new(), 0);
+    for waiting in queue.filter(|waiting| !waiting.acknowledged.is_closed()) {
+        size += waiting.bytes.len() + OVERHEAD;
+        if size > cap && !bundle.is_empty() {
+            return (bundle, Some(waiting));
+        }
+        bundle.push(waiting);
+    }
+    (bundle, None)
+}
+
+/// There is no `Nats-Msg-Id`: the broker would then hide duplicates and changed payloads from the inbox.
+async fn send(jetstream: &Context, subject: String, bundle: Bundle) -> Result<(), Error> {
+    let message = PublishMessage::build().payload(bundle.encode_to_vec().into());
+    // The first wait only queues the message; the second is the acknowledgement.
+    let publish = async { jetstream.send_publish(subject, message).await?.await };
+    tokio::time::timeout(DEADLINE, publish).await.map_err(unavailable)?.map(drop).map_err(unavailable)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bundle_stops_at_its_cap_and_skips_callers_that_gave_up() {
+        let (queue, mut answers): (Vec<_>, Vec<_>) = [40, 41, 42, 500, 1]
+            .map(|size| {
+                let (acknowledged, answer) = oneshot::channel();
+                (Waiting { bytes: vec![0; size].into(), acknowledged }, answer)
+            })
+            .into_iter()
+            .unzip();
+        answers.remove(1);
+        let sizes = |bundle: Vec<Waiting>| Vec::from_iter(bundle.iter().map(|waiting| waiting.bytes.len()));
+
+        let mut queue = queue.into_iter();
+        let (bundle, large) = fill(&mut queue, 100);
+        assert_eq!(sizes(bundle), [40, 42]);
+        let (bundle, small) = fill(large.into_iter().chain(queue), 100);
+        assert_eq!((sizes(bundle), small.unwrap().bytes.len()), (vec![500], 1));
+    }
+}

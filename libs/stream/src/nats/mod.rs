@@ -1,0 +1,154 @@
+//! NATS JetStream. One subject, one durable pull consumer per hooklatch consumer.
+
+mod bundle;
+mod provision;
+mod pull;
+mod safety;
+
+use std::{error::Error as StdError, time::Duration};
+
+use async_nats::{
+    ConnectErrorKind, ConnectOptions,
+    connection::State,
+    jetstream::{
+        self, ContextBuilder, ErrorCode,
+        consumer::PullConsumer,
+        context::{ConsumerInfoErrorKind, GetStreamErrorKind},
+        stream::Info,
+    },
+};
+use async_trait::async_trait;
+use jiff::Timestamp;
+use tokio::sync::OnceCell;
+
+use crate::{Backlog, Error, Extent, Outgoing, Partition, Settings, Stream, Subscription, settings::Address};
+
+/// The stream's creation time can change in a restart, so it carries an ID in its metadata under this name.
+const ID: &str = "hooklatch.id";
+
+/// Room in a message for its headers and the bundle's framing.
+const FRAMING: usize = 512;
+
+pub(crate) struct Nats {
+    settings: Settings,
+    address: Address,
+    connection: OnceCell<Connection>,
+}
+
+struct Connection {
+    jetstream: jetstream::Context,
+    bundler: bundle::Bundler,
+}
+
+impl Nats {
+    pub fn new(settings: &Settings, address: Address) -> Self {
+        Self { settings: settings.clone(), address, connection: OnceCell::new() }
+    }
+
+    /// Once connected, the client reconnects by itself. Meanwhile it would queue requests and send them late.
+    async fn connection(&self) -> Result<&Connection, Error> {
+        let connection = self.connection.get_or_try_init(|| self.connect()).await?;
+        match connection.jetstream.client().connection_state() {
+            State::Connected => Ok(connection),
+            _ => Err(Error::Unavailable("the connection to NATS is lost".into())),
+        }
+    }
+
+    async fn connect(&self) -> Result<Connection, Error> {
+        let options = ConnectOptions::new()
+            .name("hooklatch")
+            .ping_interval(Duration::from_secs(5))
+            .connection_timeout(Duration::from_secs(2))
+            .reconnect_delay_callback(|attempts| Duration::from_millis(50 * attempts.min(10) as u64));
+        let client = options.connect(&self.address.servers).await.map_err(|error| match error.kind() {
+            ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
+                Error::Unfit("NATS refused the credentials: the user, password or token is wrong or missing".into())
+            }
+            _ => unavailable(error),
+        })?;
+        let jetstream = ContextBuilder::new().backpressure_on_inflight(false).build(client);
+        let bundler = bundle::Bundler::start(jetstream.clone(), self.settings.name.clone());
+        Ok(Connection { jetstream, bundler })
+    }
+
+    async fn stream(&self) -> Result<jetstream::stream::Stream, Error> {
+        let name = &self.settings.name;
+        self.connection().await?.jetstream.get_stream(name).await.map_err(|error| match error.kind() {
+            GetStreamErrorKind::JetStream(cause) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND => {
+                Error::Missing(format!("the stream {name}"))
+            }
+            _ => unavailable(error),
+        })
+    }
+
+    async fn consumer(&self, stream: &jetstream::stream::Stream, name: &str) -> Result<PullConsumer, Error> {
+        let info = stream.consumer_info(name).await.map_err(|error| match error.kind() {
+            ConsumerInfoErrorKind::NotFound => Error::Missing(format!("the consumer {name}")),
+            _ => unavailable(error),
+        })?;
+        safety::check_consumer(name, &info.config)?;
+        stream.get_consumer(name).await.map_err(|error| Error::Unavailable(error.to_string()))
+    }
+
+    async fn extent(&self, info: &Info) -> Result<Extent, Error> {
+        let connection = self.connection().await?;
+        let server = connection.jetstream.client().server_info();
+        safety::check_server(&server.version)?;
+        safety::check_stream(&info.config)?;
+
+        let stream_limit = usize::try_from(info.config.max_message_size).ok().filter(|limit| *limit > 0);
+        let max_envelope = server.max_payload.min(stream_limit.unwrap_or(usize::MAX)).saturating_sub(FRAMING);
+        connection.bundler.set_limit(max_envelope);
+
+        let origin = info.config.first_sequence.unwrap_or(1).max(1) as i64;
+        let (first, next) = (info.state.first_sequence as i64, info.state.last_sequence as i64 + 1);
+        Ok(Extent {
+            stream_id: info.config.metadata.get(ID).cloned().unwrap_or_else(|| info.created.to_string()),
+            partitions: vec![Partition { number: 0, origin, first: first.max(origin), next }],
+            max_envelope,
+            has_history: next > origin,
+        })
+    }
+}
+
+#[async_trait]
+impl Stream for Nats {
+    async fn provision(&self, consumers: &[String]) -> Result<Vec<String>, Error> {
+        provision::run(self, consumers).await
+    }
+
+    async fn inspect(&self) -> Result<Extent, Error> {
+        self.extent(self.stream().await?.cached_info()).await
+    }
+
+    async fn publish(&self, envelopes: Vec<Outgoing>) -> Result<(), Error> {
+        self.connection().await?.bundler.publish(envelopes).await
+    }
+
+    async fn subscribe(&self, consumer: &str) -> Result<Box<dyn Subscription>, Error> {
+        let stream = self.stream().await?;
+        let extent = self.extent(stream.cached_info()).await?;
+        let client = self.connection().await?.jetstream.client();
+        Ok(Box::new(pull::Pull::start(client, &self.consumer(&stream, consumer).await?, extent).await?))
+    }
+
+    async fn backlog(&self, consumer: &str) -> Result<Backlog, Error> {
+        let stream = self.stream().await?;
+        let info = stream.consumer_info(consumer).await.map_err(unavailable)?;
+        let messages = info.num_pending + info.num_ack_pending as u64;
+        if messages == 0 {
+            return Ok(Backlog::default());
+        }
+        let next = (info.ack_floor.stream_sequence + 1).max(stream.cached_info().state.first_sequence);
+        let oldest = stream.get_raw_message(next).await.ok();
+        Ok(Backlog { messages, oldest: oldest.map(|message| timestamp(message.time.unix_timestamp_nanos())) })
+    }
+}
+
+fn unavailable(error: impl StdError) -> Error {
+    Error::Unavailable(telemetry::chain(&error))
+}
+
+fn timestamp(nanoseconds: i128) -> Timestamp {
+    Timestamp::from_nanosecond(nanoseconds).unwrap_or_default()
+}

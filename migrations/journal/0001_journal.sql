@@ -1,0 +1,39 @@
+-- Each configuration that `migrate` accepted. The one with the highest number is in force.
+create table {schema}.manifests (
+    number bigint generated always as identity primary key,
+    migrated_at timestamptz not null default now(),
+    rules_hash uuid not null,
+    manifest jsonb not null
+);
+
+-- The stream positions that this ledger has handled. Each claim adds rows, and adjacent rows are merged later.
+create table {schema}.positions (
+    stream_id text not null,
+    partition integer not null,
+    first bigint not null,
+    last bigint not null,
+    first_at timestamptz not null,
+    last_at timestamptz not null
+) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000);
+
+-- Messages that this consumer will never get. They were stored between `after` and `before`.
+create table {schema}.gaps (
+    number bigint generated always as identity primary key,
+    found_at timestamptz not null default now(),
+    kind text not null check (kind in ('expired', 'recreated', 'truncated')),
+    partition integer,
+    messages bigint,
+    after timestamptz not null,
+    before timestamptz not null,
+    closed_at timestamptz
+);
+
+-- What was on the stream but was not an envelope.
+create table {schema}.undecodable (
+    key uuid primary key,
+    partition integer not null,
+    "offset" bigint not null,
+    stored_at timestamptz not null,
+    reason text not null,
+    bytes bytea not null
+);

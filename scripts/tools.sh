@@ -1,0 +1,139 @@
+#!/usr/bin/env bash
+# Puts the programs that hooklatch is developed against in DIR/bin: tools.sh DIR NAME...
+#
+# A suitable program on PATH is linked; otherwise a pinned version comes from its makers, through the system's
+# packages, conda-forge or its Go module. `hooklatch dev` carries a copy of this file, so it must stand alone.
+set -euo pipefail
+
+RUST_OLDEST=1.94
+NATS_VERSION=2.14.8
+NATS_OLDEST=2.10.23 # Earlier servers can lose a whole stream in a crash.
+POSTGRES_VERSION=17
+POSTGRES_OLDEST=14
+MAILPIT_VERSION=1.29.5
+MAILPIT_OLDEST=1.22
+SHELLCHECK_VERSION=0.11.0
+
+mkdir -p "${1:?usage: tools.sh DIR NAME...}/bin"
+dir=$(cd "$1" && pwd)
+bin=$dir/bin
+shift
+
+say() { echo "tools: $*" >&2; }
+have() { command -v "$1" >/dev/null; }
+fail() {
+  say "$@"
+  exit 1
+}
+
+# recent OLDEST COMMAND...: does the command run and print a version of at least OLDEST?
+recent() {
+  local oldest=$1 found
+  shift
+  found=$("$@" 2>/dev/null | grep -Eo '[0-9]+\.[0-9]+(\.[0-9]+)?' | sed -n 1p) || return 1
+  [ "$(printf '%s\n' "$oldest" "$found" | sort -V | sed -n 1p)" = "$oldest" ]
+}
+
+# adopt NAME OLDEST ARGUMENT...: keeps the program in DIR/bin, or links the one on PATH, if it is recent enough.
+adopt() {
+  local name=$1 oldest=$2
+  shift 2
+  recent "$oldest" "$bin/$name" "$@" && return
+  recent "$oldest" "$name" "$@" && ln -sf "$(command -v "$name")" "$bin/$name"
+}
+
+from_apt() {
+  have apt-get && [ "$(id -u)" = 0 ] || return 1
+  say "installing $* from the system's packages"
+  apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >&2
+}
+
+# from_conda NAME VERSION: installs into DIR/NAME.
+from_conda() {
+  local conda
+  for conda in micromamba mamba conda; do
+    have "$conda" || continue
+    say "installing $1 $2 from conda-forge"
+    "$conda" create --quiet --yes --prefix "$dir/$1" --override-channels --channel conda-forge "$1=$2" >&2
+    return
+  done
+  return 1
+}
+
+from_go() {
+  say "building $1 (a few minutes, once)"
+  GOBIN=$bin go install "$1"
+}
+
+# from_archive URL MEMBER: takes one program out of its makers' release archive.
+from_archive() {
+  have curl || return 1
+  say "downloading $1"
+  local unpacked
+  unpacked=$(mktemp -d)
+  curl --fail --silent --show-error --location "$1" | tar -xz -C "$unpacked" && mv "$unpacked/$2" "$bin/"
+}
+
+platform() {
+  echo "$(uname -s | tr '[:upper:]' '[:lower:]')-$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')"
+}
+
+link_postgres() {
+  local folder
+  for folder in "$bin" "$(dirname "$(command -v postgres || echo /)")" "$dir/postgresql/bin" \
+    /usr/lib/postgresql/*/bin /usr/pgsql-*/bin /opt/homebrew/opt/postgresql*/bin; do
+    if [ -x "$folder/initdb" ] && recent "$POSTGRES_OLDEST" "$folder/postgres" --version; then
+      [ "$folder" = "$bin" ] || ln -sf "$folder/postgres" "$folder/initdb" "$folder/psql" "$bin/"
+      return
+    fi
+  done
+  return 1
+}
+
+# Only a check: a compiler is too large and too personal to install unasked.
+get_rust() {
+  have cc || fail "A C compiler is missing. Install it: sudo apt-get install build-essential, or xcode-select --install."
+  recent "$RUST_OLDEST" cargo --version ||
+    fail "Rust $RUST_OLDEST or later is missing. Install it from https://rustup.rs, or run: rustup update stable"
+}
+
+get_postgres() {
+  link_postgres && return
+  from_conda postgresql "$POSTGRES_VERSION" && link_postgres && return
+  from_apt postgresql && link_postgres && return
+  fail "PostgreSQL $POSTGRES_OLDEST or later is missing. Install it (sudo apt-get install postgresql," \
+    "sudo dnf install postgresql-server, or brew install postgresql@$POSTGRES_VERSION), or install micromamba."
+}
+
+get_nats() {
+  adopt nats-server "$NATS_OLDEST" --version && return
+  if have go; then
+    from_go "github.com/nats-io/nats-server/v2@v$NATS_VERSION" && return
+    fail "nats-server did not build. It needs Go 1.26 or later (https://go.dev/dl), or GOTOOLCHAIN=auto."
+  fi
+  local name
+  name=nats-server-v$NATS_VERSION-$(platform)
+  from_archive "https://github.com/nats-io/nats-server/releases/download/v$NATS_VERSION/$name.tar.gz" \
+    "$name/nats-server" && return
+  fail "nats-server $NATS_OLDEST or later is missing. Install Go (https://go.dev/dl) or curl, and try again."
+}
+
+get_mailpit() {
+  adopt mailpit "$MAILPIT_OLDEST" version --no-release-check && return
+  from_conda mailpit "$MAILPIT_VERSION" && ln -sf "$dir/mailpit/bin/mailpit" "$bin/" && return
+  # Not its Go module: the web interface needs a separate build with Node.
+  from_archive "https://github.com/axllent/mailpit/releases/download/v$MAILPIT_VERSION/mailpit-$(platform).tar.gz" \
+    mailpit && return
+  fail "Mailpit is missing. Install micromamba or curl and try again, or see https://mailpit.axllent.org/docs/install."
+}
+
+get_shellcheck() {
+  adopt shellcheck 0.9 --version && return
+  from_conda shellcheck "$SHELLCHECK_VERSION" && ln -sf "$dir/shellcheck/bin/shellcheck" "$bin/" && return
+  from_apt shellcheck && adopt shellcheck 0.9 --version && return
+  fail "ShellCheck is missing. Install it: sudo apt-get install shellcheck, or brew install shellcheck."
+}
+
+for name in "$@"; do
+  "get_$name"
+done

@@ -1,0 +1,98 @@
+//! `hooklatch dev`: every service in one process, on private servers.
+
+mod servers;
+mod story;
+
+use std::path::{Path, PathBuf};
+
+use config::Document;
+use effect::program::require_secrets;
+use telemetry::Process;
+
+use self::servers::Servers;
+use crate::{
+    init::config_option,
+    send::local_url,
+    serve::{Addresses, Service},
+    settings::Settings,
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Where the private servers keep their data [default: .hooklatch beside the configuration]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// Send a short story of duplicate, late and changed events, and show what happened. It needs the configuration
+    /// that `init` writes.
+    #[arg(long)]
+    demo: bool,
+    /// Stop after the story, with status 1 if its outcome is wrong
+    #[arg(long, requires = "demo")]
+    exit: bool,
+    #[command(flatten)]
+    process: effect::program::ServeArguments,
+}
+
+impl Arguments {
+    pub async fn run(self, path: &Path) -> anyhow::Result<bool> {
+        let mut document = Document::load(path)?;
+        Settings::read(&document)?;
+        let data = self.data.clone().unwrap_or_else(|| path.with_file_name(".hooklatch"));
+
+        let shutdown = telemetry::stop_signal()?;
+        let Some(prepared) = shutdown.run_until_cancelled(prepare(&mut document, &data)).await else {
+            return Ok(!self.exit);
+        };
+        let (servers, settings) = prepared?;
+
+        let mut process = Process::new(shutdown.clone());
+        if let Some(address) = self.process.monitor_listen {
+            process.monitor(address)?;
+        }
+        let addresses = Service::All.start(&settings, &stream::open(&settings.shared.stream)?, &mut process)?;
+
+        let mut is_right = false;
+        if self.demo {
+            match shutdown.run_until_cancelled(story::tell(&settings, &addresses, servers.mailpit.as_ref())).await {
+                Some(Err(error)) => eprintln!("The story went wrong: {error:#}"),
+                told => is_right = told.is_some(),
+            }
+        }
+        if self.exit {
+            shutdown.cancel();
+        } else {
+            greet(path, &data, &settings, &addresses, &servers);
+        }
+        process.run().await?;
+        Ok(is_right || !self.exit)
+    }
+}
+
+async fn prepare(document: &mut Document, data: &Path) -> anyhow::Result<(Servers, Settings)> {
+    let servers = Servers::start(document, data).await?;
+    let settings = Settings::read(document)?;
+    require_secrets(document, &Service::All.tables(&settings)?)?;
+    settings.migrate().await?;
+    Ok((servers, settings))
+}
+
+fn greet(path: &Path, data: &Path, settings: &Settings, addresses: &Addresses, servers: &Servers) {
+    let hook =
+        |name: &str| addresses.ingress.map(|address| format!("{}hooks/{name}", local_url(address))).unwrap_or_default();
+    let sources = || settings.shared.sources.iter();
+
+    println!("\nhooklatch is running. Ctrl-C stops it; its data stays in {}.\n", data.display());
+    sources().for_each(|source| println!("  {:<10} {}", "Webhooks", hook(&source.name)));
+    for (name, address) in &addresses.effects {
+        println!("  {name:<10} {}v1/entitlements/TENANT/SUBJECT", local_url(*address));
+    }
+    servers.describe().iter().for_each(|(what, place)| println!("  {what:<10} {place}"));
+
+    for source in sources() {
+        println!("\nSend an event:\n  hooklatch{} send --source {} --fresh FILE", config_option(path), source.name);
+        if source.scope.provider == "stripe" {
+            println!("Or forward Stripe's, after making `stripe listen --print-secret` the source's secret:");
+            println!("  stripe listen --forward-to {}", hook(&source.name));
+        }
+    }
+}

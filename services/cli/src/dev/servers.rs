@@ -1,0 +1,79 @@
+use std::{
+    fs::{self, File},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, anyhow};
+use config::Document;
+use local::{Mailpit, Nats, Postgres, Tools};
+
+const MAILPIT_PORT: u16 = 8025;
+
+/// The private servers. Dropping this stops them.
+pub struct Servers {
+    pub mailpit: Option<Mailpit>,
+    nats: Option<Nats>,
+    postgres: Option<Postgres>,
+    url_file: PathBuf,
+    _lock: File,
+}
+
+impl Servers {
+    /// Starts a server for each URL that the document lacks, and puts that URL into it.
+    pub async fn start(document: &mut Document, data: &Path) -> anyhow::Result<Self> {
+        let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(data);
+        let lock = made
+            .and_then(|()| File::create(data.join("lock")))
+            .with_context(|| format!("cannot write to {}", data.display()))?;
+        lock.try_lock().map_err(|_| anyhow!("another `hooklatch dev` is using {}", data.display()))?;
+        if !data.join(".gitignore").exists() && fs::read_dir(data)?.count() == 1 {
+            fs::write(data.join(".gitignore"), "*\n")?;
+        }
+
+        let tools = Tools::from_env()?;
+        let mut servers =
+            Self { mailpit: None, nats: None, postgres: None, url_file: data.join("postgres/url"), _lock: lock };
+        if document.get(&["database", "url"]).is_none() {
+            let postgres = servers.postgres.insert(Postgres::start(&tools, &data.join("postgres")).await?);
+            fs::write(&servers.url_file, &postgres.url)?;
+            document.set(&["database", "url"], &postgres.url);
+        }
+        if document.get(&["stream", "url"]).is_none() {
+            let nats = servers.nats.insert(Nats::start(&tools, &data.join("nats"), "").await?);
+            document.set(&["stream", "url"], &nats.url);
+        }
+        let unaddressed = mail_without_server(document);
+        if !unaddressed.is_empty() {
+            let port = if local::is_free(MAILPIT_PORT) { MAILPIT_PORT } else { local::free_port() };
+            let mailpit = servers.mailpit.insert(Mailpit::start(&tools, &data.join("mailpit"), port, &[]).await?);
+            for effect in unaddressed {
+                document.set(&["effects", &effect, "smtp", "url"], &format!("smtp://127.0.0.1:{}", mailpit.smtp_port));
+            }
+        }
+        Ok(servers)
+    }
+
+    pub fn describe(&self) -> Vec<(&str, String)> {
+        let mailbox = self.mailpit.as_ref().map(|mailpit| ("Mailbox", mailpit.web_url.clone()));
+        // The URL holds a password, and this output may be a log.
+        let ledgers =
+            self.postgres.as_ref().map(|_| ("Ledgers", format!("psql \"$(cat {})\"", self.url_file.display())));
+        let stream = self.nats.as_ref().map(|nats| ("Stream", nats.url.clone()));
+        [mailbox, ledgers, stream].into_iter().flatten().collect()
+    }
+}
+
+fn mail_without_server(document: &Document) -> Vec<String> {
+    let names = document
+        .get(&["effects"])
+        .and_then(|effects| effects.as_table())
+        .into_iter()
+        .flat_map(|effects| effects.keys());
+    let lacks_server = |name: &&String| {
+        let kind = document.get(&["effects", name, "kind"]).and_then(|kind| kind.as_str());
+        kind.is_some_and(|kind| kind.eq_ignore_ascii_case("email"))
+            && document.get(&["effects", name, "smtp", "url"]).is_none()
+    };
+    names.filter(lacks_server).cloned().collect()
+}

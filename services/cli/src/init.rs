@@ -1,0 +1,45 @@
+use std::{
+    fs::{self, File},
+    io::{ErrorKind, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
+
+use anyhow::{Context, ensure};
+use rand::distr::{Alphanumeric, SampleString};
+
+pub fn run(path: &Path) -> anyhow::Result<()> {
+    ensure!(!path.exists(), "{} exists already; move it away, or name another file with --config", path.display());
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let example = folder.join("example-event.json");
+    let random = || Alphanumeric.sample_string(&mut rand::rng(), 32);
+
+    write_new(&folder.join("secrets/.gitignore"), "*\n", 0o644)?;
+    write_new(&folder.join("secrets/billing"), &format!("whsec_{}\n", random()), 0o600)?;
+    write_new(&folder.join("secrets/access"), &format!("{}\n", random()), 0o600)?;
+    write_new(&example, include_str!("../starters/stripe.json"), 0o644)?;
+    write_new(path, include_str!("../starters/stripe.toml"), 0o644)?;
+
+    let config = config_option(path);
+    println!("Wrote {}, with random secrets in {}. Next:", path.display(), folder.join("secrets").display());
+    println!("  hooklatch{config} dev");
+    println!("  hooklatch{config} send --source billing --fresh {}", example.display());
+    Ok(())
+}
+
+/// What a command that is shown to the user needs in order to find this configuration.
+pub fn config_option(path: &Path) -> String {
+    if path == Path::new("hooklatch.toml") { String::new() } else { format!(" --config {}", path.display()) }
+}
+
+/// Leaves a file that exists alone: it may hold a real secret.
+fn write_new(path: &Path, text: &str, mode: u32) -> anyhow::Result<()> {
+    let write = || {
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        File::options().write(true).create_new(true).mode(mode).open(path)?.write_all(text.as_bytes())
+    };
+    match write() {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists && path.exists() => Ok(()),
+        result => result.with_context(|| format!("cannot write {}", path.display())),
+    }
+}

@@ -1,0 +1,82 @@
+//! The `hooklatch` binary, which puts the services together.
+
+mod dev;
+mod init;
+mod send;
+mod serve;
+mod settings;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use config::Document;
+use effect::program::{self, CheckArguments, ConfigArgument, PlanArguments};
+
+use crate::settings::Settings;
+
+/// Receives webhooks and makes each business effect happen once.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    #[command(flatten)]
+    config: ConfigArgument,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Write a starter configuration
+    Init,
+    /// Validate the configuration, listing every fault
+    Check(CheckArguments),
+    /// Run everything in one process, with private servers for whatever has no URL
+    Dev(dev::Arguments),
+    /// Create or upgrade the stream, its consumers and the ledgers
+    Migrate,
+    /// Run a service
+    Serve(serve::Arguments),
+    /// Sign a payload as its provider would, and post it
+    Send(send::Arguments),
+    /// Show, offline, the actions that a payload would cause
+    Plan(PlanArguments),
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    telemetry::init_logs(if matches!(arguments.command, Command::Serve(_)) { "info" } else { "warn" });
+    program::run(async {
+        run(arguments).await.map(|succeeded| if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    })
+}
+
+/// Gives false if the command ran and its answer is no.
+async fn run(Arguments { config: ConfigArgument { config: path }, command }: Arguments) -> anyhow::Result<bool> {
+    let load = || {
+        let document = Document::load(&path)?;
+        anyhow::Ok((Settings::read(&document)?, document))
+    };
+    match command {
+        Command::Init => init::run(&path)?,
+        Command::Check(check) => {
+            let (settings, document) = load()?;
+            check.finish(&document, &settings.summary())?;
+        }
+        Command::Dev(dev) => return dev.run(&path).await,
+        Command::Migrate => {
+            let (settings, document) = load()?;
+            program::require_secrets(&document, &settings.migrate_tables())?;
+            settings.migrate().await?.iter().for_each(|note| println!("{note}"));
+        }
+        Command::Serve(serve) => {
+            let (settings, document) = load()?;
+            serve.run(settings, document).await?;
+        }
+        Command::Send(send) => return send.run(&load()?.0).await,
+        Command::Plan(plan) => {
+            let (settings, _) = load()?;
+            return plan.show(&settings.shared.sources, &Vec::from_iter(&settings.effects));
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,85 @@
+use std::{net::SocketAddr, sync::Arc};
+
+use config::Document;
+use effect::program::{ServeArguments, require_secrets};
+use stream::Stream;
+use telemetry::Process;
+
+use crate::settings::Settings;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    process: ServeArguments,
+    #[command(subcommand)]
+    service: Service,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Service {
+    /// Verify webhooks and publish them
+    Ingress,
+    /// Record deliveries and events
+    Inbox,
+    /// One effect
+    Effect { name: String },
+    /// Every service and built-in effect
+    All,
+}
+
+impl Arguments {
+    pub async fn run(self, settings: Settings, document: Document) -> anyhow::Result<()> {
+        require_secrets(&document, &self.service.tables(&settings)?)?;
+        let (mut process, stream) = self.process.begin(&settings.shared).await?;
+        self.service.start(&settings, &stream, &mut process)?;
+        Ok(process.run().await?)
+    }
+}
+
+/// Where the started services listen.
+#[derive(Default)]
+pub struct Addresses {
+    pub ingress: Option<SocketAddr>,
+    /// By the effect's name.
+    pub effects: Vec<(String, SocketAddr)>,
+}
+
+impl Service {
+    /// The tables whose secrets the service uses. It reads no others.
+    pub fn tables(&self, settings: &Settings) -> anyhow::Result<Vec<String>> {
+        let own = match self {
+            Self::Ingress => vec!["sources".into()],
+            Self::Inbox => vec!["database".into()],
+            Self::Effect { name } => settings.effect(name)?.tables(),
+            Self::All => vec!["sources".into(), "database".into(), "effects".into()],
+        };
+        Ok([vec!["stream".into()], own].concat())
+    }
+
+    pub fn start(
+        &self,
+        settings: &Settings,
+        stream: &Arc<dyn Stream>,
+        process: &mut Process,
+    ) -> anyhow::Result<Addresses> {
+        let mut addresses = Addresses::default();
+        if matches!(self, Self::Ingress | Self::All) {
+            addresses.ingress =
+                Some(ingress::start(&settings.ingress, &settings.shared.sources, stream.clone(), process)?);
+        }
+        if matches!(self, Self::Inbox | Self::All) {
+            inbox::start(settings.inbox()?, stream.clone(), process);
+        }
+        let effects = match self {
+            Self::Effect { name } => vec![settings.effect(name)?],
+            Self::All => settings.effects.iter().collect(),
+            _ => Vec::new(),
+        };
+        for effect in effects {
+            addresses
+                .effects
+                .extend(effect.start(stream.clone(), process)?.map(|address| (effect.name.name.clone(), address)));
+        }
+        Ok(addresses)
+    }
+}

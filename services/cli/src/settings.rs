@@ -1,0 +1,96 @@
+//! The whole configuration, gathered from the crates that own its parts.
+
+use std::collections::BTreeMap;
+
+use config::{Document, Faults, Hidden, Named, Section};
+use consumer::{Consumer, Shared};
+use effect::{Definition, Setup};
+use ledger::names::{Entry, Kind, Names};
+
+type Define = fn(&Setup) -> Option<Definition>;
+
+/// An external effect is defined by its own binary.
+const KINDS: [(&str, Option<Define>); 4] = [
+    ("crm", Some(crm::define)),
+    ("email", Some(email::define)),
+    ("entitlement", Some(entitlement::define)),
+    ("external", None),
+];
+
+pub struct Settings {
+    pub shared: Shared,
+    pub ingress: ingress::Settings,
+    /// Those that this binary runs.
+    pub effects: Vec<Definition>,
+    /// Those too, and the external ones.
+    effect_names: Names,
+}
+
+impl Settings {
+    pub fn read(document: &Document) -> Result<Self, Faults> {
+        let root = document.root();
+        let (shared, ingress) = (Shared::read(&root), ingress::Settings::read(&root));
+        read_reserved(&root);
+
+        let retired = root.names("retired_effects").into_iter().map(|name| (Kind::Effect, name)).collect();
+        let (mut effects, mut effect_names) = (Vec::new(), Names { entries: Vec::new(), retired });
+        for (name, section) in root.named_sections("effects") {
+            let chosen = section.required_choice("kind", &KINDS.map(|kind| (kind.0, kind)));
+            effect_names.entries.extend(chosen.map(|(kind, _)| entry(&name, kind)));
+            match chosen.and_then(|(_, define)| define) {
+                Some(define) => effects.push(define(&Setup::new(&name, &section, &shared))),
+                None => section.skip(),
+            }
+        }
+        let effects = effects.into_iter().collect::<Option<_>>();
+        document.finish(effects.map(|effects| Self { shared, ingress, effects, effect_names }))
+    }
+
+    pub fn summary(&self) -> String {
+        let list = |names: Vec<&str>| if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+        let sources = list(self.shared.sources.iter().map(|source| source.name.as_str()).collect());
+        format!(
+            "sources {sources}; effects {}",
+            list(self.effect_names.entries.iter().map(|entry| entry.name.as_str()).collect())
+        )
+    }
+
+    pub fn effect(&self, name: &str) -> anyhow::Result<&Definition> {
+        let is_external = self.effect_names.entries.iter().any(|entry| entry.name == name);
+        self.effects.iter().find(|effect| effect.name.name == name).ok_or_else(|| match is_external {
+            true => anyhow::anyhow!("the effect {name} is external, so its own binary runs it"),
+            false => anyhow::anyhow!("there is no effect {name:?}; the configuration has {}", self.summary()),
+        })
+    }
+
+    pub fn inbox(&self) -> Result<Consumer, config::Fault> {
+        inbox::consumer(&self.shared, self.effect_names.clone())
+    }
+
+    /// The tables whose secrets `migrate` needs.
+    pub fn migrate_tables(&self) -> Vec<String> {
+        let databases = self.effects.iter().map(|effect| format!("effects.{}.database", effect.name.name));
+        databases.chain(["stream".into(), "database".into()]).collect()
+    }
+
+    pub async fn migrate(&self) -> anyhow::Result<Vec<String>> {
+        effect::program::migrate(&self.shared, Some(self.inbox()?), &Vec::from_iter(&self.effects)).await
+    }
+}
+
+fn entry(name: &Named, kind: &str) -> Entry {
+    let facts = BTreeMap::from([("kind".to_owned(), kind.to_owned())]);
+    Entry { kind: Kind::Effect, key: name.key.clone(), name: name.name.clone(), version: 1, facts }
+}
+
+/// Keys of the public surface that no service uses yet. They are checked, so that a file which has them is valid.
+fn read_reserved(root: &Section) {
+    root.section("telemetry").secret("otlp_url", Hidden::parse);
+    let admin = root.section("admin");
+    admin.optional::<std::net::SocketAddr>("listen");
+    for token in admin.list("tokens") {
+        token.required::<config::Name>("name", "\"ops\"");
+        token.required_choice("role", &[("viewer", ()), ("operator", ())]);
+        token.required_secret("secret", Hidden::parse);
+    }
+}

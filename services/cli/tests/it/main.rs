@@ -1,0 +1,6 @@
+//! The `hooklatch` binary against real servers. A test named `case_N` shows row N of the design's cases.
+
+mod commands;
+mod core;
+mod mail;
+mod rig;

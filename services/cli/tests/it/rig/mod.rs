@@ -1,0 +1,240 @@
+//! One test's own servers, configuration and processes.
+
+mod broker;
+pub mod receiver;
+mod service;
+pub mod stripe;
+
+use std::{
+    fs,
+    path::Path,
+    process::{Command, Output},
+    sync::Arc,
+};
+
+use config::Document;
+use sqlx::{AssertSqlSafe, Connection, PgConnection, Row};
+use tempfile::TempDir;
+use testkit::{
+    eventually,
+    local::{Mailpit, Postgres, free_port},
+    tools,
+};
+
+pub use self::{
+    broker::Broker,
+    service::{Service, answer},
+};
+
+pub const HOOKLATCH: &str = env!("CARGO_BIN_EXE_hooklatch");
+pub const TOKEN: &str = "read-token";
+
+const COMMON: &str = r#"
+environment = "test"
+stream.url = { env = "STREAM_URL" }
+database.url = { env = "DATABASE_URL" }
+ingress.listen = "127.0.0.1:0"
+"#;
+
+pub const BILLING: &str = r#"
+[sources.billing]
+provider = "stripe"
+secrets = [{ env = "STRIPE_SECRET" }]
+"#;
+
+pub const ACCESS: &str = r#"
+[effects.access]
+kind = "entitlement"
+listen = "127.0.0.1:0"
+token = "read-token"
+sources = ["billing"]
+features = { price_pro = ["pro"], price_team = ["pro", "team"] }
+"#;
+
+pub const CONTACTS: &str = r#"
+[effects.contacts]
+kind = "crm"
+destination = "postgres"
+retry_delay = "50ms"
+[[effects.contacts.rules]]
+name = "customer"
+source = "billing"
+types = ["customer.created", "customer.updated"]
+match.stripe_id = "body.data.object.id"
+fields.email = "body.data.object.email"
+fields.name = "body.data.object.name"
+"#;
+
+pub const MAIL: &str = r#"
+[effects.mail]
+kind = "email"
+smtp.url = { env = "SMTP_URL" }
+from = "Shop <billing@example.com>"
+retry_delay = "50ms"
+lease = "3s"
+[[effects.mail.rules]]
+name = "receipt"
+source = "billing"
+types = ["invoice.paid"]
+once_per = "body.data.object.id"
+to = "{{ body.data.object.customer_email }}"
+subject = "Receipt {{ body.data.object.id }}"
+text = "We received {{ body.data.object.amount_paid | money(body.data.object.currency) }}."
+"#;
+
+pub struct Rig {
+    pub broker: Broker,
+    pub postgres: Postgres,
+    pub mailpit: Mailpit,
+    /// Last, so that it goes after the servers have stopped.
+    pub folder: TempDir,
+}
+
+impl Rig {
+    /// Starts the servers, and migrates a configuration made of `parts`.
+    pub async fn new(parts: &[&str]) -> Self {
+        let rig = Self::unconfigured().await;
+        rig.migrate(parts).await;
+        rig
+    }
+
+    pub async fn unconfigured() -> Self {
+        Self::with_broker(Broker::start).await
+    }
+
+    pub async fn with_broker(start: impl AsyncFnOnce(&Path) -> Broker) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        Self {
+            broker: start(&folder.path().join("broker")).await,
+            postgres: Postgres::start(&tools(), &folder.path().join("postgres")).await.unwrap(),
+            mailpit: Mailpit::start(&tools(), &folder.path().join("mailpit"), free_port(), &["--enable-chaos"])
+                .await
+                .unwrap(),
+            folder,
+        }
+    }
+
+    pub fn configure(&self, parts: &[&str]) {
+        let text = [COMMON, &self.broker.settings(), "\n", &parts.join("\n")].concat();
+        fs::write(self.folder.path().join("hooklatch.toml"), text).unwrap();
+    }
+
+    pub async fn migrate(&self, parts: &[&str]) {
+        self.configure(parts);
+        self.succeed("migrate").await;
+    }
+
+    /// `line` is a command line without quotes. It runs `hooklatch`, unless it starts with `courier`.
+    pub fn command(&self, line: &str) -> Command {
+        let (mut command, line) = match line.strip_prefix("courier ") {
+            Some(line) => (Command::new(Path::new(HOOKLATCH).with_file_name("examples/courier")), line),
+            None => (Command::new(HOOKLATCH), line),
+        };
+        command.args(line.split(' ')).current_dir(self.folder.path()).env_remove("HOOKLATCH_CONFIG");
+        command
+            .env("STREAM_URL", self.broker.url())
+            .env("DATABASE_URL", &self.postgres.url)
+            .env("STRIPE_SECRET", stripe::SECRET);
+        command.env("SMTP_URL", format!("smtp://127.0.0.1:{}", self.mailpit.smtp_port));
+        command
+    }
+
+    pub async fn succeed(&self, line: &str) -> String {
+        let (succeeded, text) = run(self.command(line)).await;
+        assert!(succeeded, "`{line}` failed:\n{text}");
+        text
+    }
+
+    pub async fn fail(&self, line: &str) -> String {
+        let (succeeded, text) = run(self.command(line)).await;
+        assert!(!succeeded, "`{line}` succeeded:\n{text}");
+        text
+    }
+
+    /// Starts `hooklatch serve WHAT`, and waits until it is ready.
+    pub async fn serve(&self, what: &str) -> Service {
+        self.start(self.command(&format!("serve {what}"))).await
+    }
+
+    pub async fn start(&self, command: Command) -> Service {
+        let service = Service::spawn(command, self.folder.path()).await;
+        service.ready().await;
+        service
+    }
+
+    pub async fn connect(&self) -> PgConnection {
+        PgConnection::connect(&self.postgres.url).await.unwrap()
+    }
+
+    /// Each row as its columns joined by `|`. `@name.` stands for the schema of the inbox or of that effect.
+    pub async fn sql(&self, statements: &str) -> Vec<String> {
+        let statements = statements.replace("@inbox.", "hooklatch_inbox.").replace(" @", " hooklatch_effect_");
+        let rows = sqlx::raw_sql(AssertSqlSafe(statements)).fetch_all(&mut self.connect().await).await.unwrap();
+        let text =
+            |row: &sqlx::postgres::PgRow, index| row.get_unchecked::<Option<String>, _>(index).unwrap_or_default();
+        rows.iter().map(|row| Vec::from_iter((0..row.len()).map(|index| text(row, index))).join("|")).collect()
+    }
+
+    pub async fn await_sql(&self, statement: &str, expected: &[&str]) {
+        eventually(expected, async || self.sql(statement).await).await;
+    }
+
+    /// The subjects in the mailbox, sorted.
+    pub async fn subjects(&self) -> Vec<String> {
+        let mut subjects = Vec::from_iter(self.mailpit.messages().await.unwrap().into_iter().map(|mail| mail.subject));
+        subjects.sort();
+        subjects
+    }
+
+    /// The configured stream, as the services see it.
+    pub fn stream(&self) -> Arc<dyn stream::Stream> {
+        let mut document = Document::load(&self.folder.path().join("hooklatch.toml")).unwrap();
+        document.set(&["stream", "url"], &self.broker.url());
+        stream::open(&stream::Settings::read(&document.root(), "test")).unwrap()
+    }
+
+    /// Waits until the named consumers have acknowledged everything, and have no action pending or running.
+    /// What a test sees after this is final.
+    pub async fn settle(&self, consumers: &[&str]) {
+        let stream = self.stream();
+        for name in consumers {
+            let consumer = if *name == "inbox" { "inbox".to_owned() } else { format!("effect-{name}") };
+            eventually(Ok(0), async || {
+                stream.backlog(&consumer).await.map(|backlog| backlog.messages).map_err(|error| error.to_string())
+            })
+            .await;
+            if *name != "inbox" {
+                self.await_sql(
+                    &format!("select state, reason from @{name}.actions where state in ('pending', 'running')"),
+                    &[],
+                )
+                .await;
+            }
+        }
+    }
+
+    /// Sets the consumers back to the start of the stream. No process may be reading.
+    pub async fn rewind(&self, consumers: &[&str]) {
+        for consumer in consumers {
+            self.broker.delete_consumer(consumer).await;
+        }
+        self.succeed("migrate").await;
+        for consumer in consumers {
+            assert!(self.stream().backlog(consumer).await.unwrap().messages > 0, "{consumer} was not rewound");
+        }
+    }
+}
+
+/// Whether the command succeeded, and all that it printed.
+pub async fn run(command: Command) -> (bool, String) {
+    let Output { status, stdout, stderr } =
+        tokio::process::Command::from(command).kill_on_drop(true).output().await.unwrap();
+    (status.success(), String::from_utf8([stdout, stderr].concat()).unwrap())
+}
+
+#[track_caller]
+pub fn assert_contains(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}

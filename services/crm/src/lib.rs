@@ -1,0 +1,18 @@
+//! The CRM effect: upserts a record by a unique property, and keeps each field at its newest event.
+
+mod mapping;
+mod postgres;
+
+use effect::{Definition, Setup};
+
+type Define = fn(&Setup) -> Option<Definition>;
+
+const DESTINATIONS: [(&str, Define); 1] = [("postgres", Definition::transactional::<postgres::Postgres>)];
+
+pub fn define(setup: &Setup) -> Option<Definition> {
+    let define = setup.section.required_choice("destination", &DESTINATIONS);
+    if define.is_none() {
+        setup.section.skip();
+    }
+    define?(setup)
+}

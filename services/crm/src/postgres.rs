@@ -1,0 +1,68 @@
+//! The destination `postgres`: a table `records` beside the ledger.
+
+use effect::{
+    Action, Attempt, Done, Effect, Event, Outcome, PlanError, Schema, Section, Setup, Transaction, Transactional,
+    clean, column, sqlx,
+};
+use serde_json::{Map, Value};
+
+use crate::mapping::{Mapping, Upsert, newest_fields};
+
+pub(crate) struct Postgres;
+
+impl Effect for Postgres {
+    type Rule = Mapping;
+    type Input = Upsert;
+
+    fn configure(_: &Setup) -> Option<Self> {
+        Some(Self)
+    }
+
+    fn rule(section: &Section) -> Option<Mapping> {
+        Mapping::read(section)
+    }
+
+    fn plan(mapping: &Mapping, event: &Event) -> Result<Vec<Action<Upsert>>, PlanError> {
+        mapping.plan(event)
+    }
+}
+
+impl Transactional for Postgres {
+    const SCHEMA: Option<Schema> =
+        Some(Schema { kind: "crm", steps: &[include_str!("../../../migrations/crm/0001_records.sql")] });
+
+    async fn apply(&self, tx: &mut Transaction, attempts: &[Attempt<Upsert>]) -> Result<Vec<Outcome>, sqlx::Error> {
+        let fields = |attempt| {
+            Value::Object(newest_fields(attempt).map(|(name, value)| (name.clone(), value.clone())).collect())
+        };
+        let writes: Vec<Value> = attempts.iter().map(fields).map(storable).collect();
+        let before: Vec<Option<Value>> = (tx.query_scalar(include_str!("records_write.sql")))
+            .bind(column(attempts, |attempt| attempt.resource))
+            .bind(column(attempts, |attempt| attempt.input.tenant.as_str()))
+            .bind(column(attempts, |attempt| attempt.input.account.as_deref().map(clean)))
+            .bind(column(attempts, |attempt| attempt.input.property.as_str()))
+            .bind(column(attempts, |attempt| clean(&attempt.input.value)))
+            .bind(&writes)
+            .fetch_all(&mut **tx)
+            .await?;
+        let done = |((attempt, after), before): ((&Attempt<Upsert>, Value), Option<Value>)| {
+            Outcome::Done(Done {
+                id: attempt.resource.map(|id| id.to_string()),
+                change: Some((before.unwrap_or_default(), after)),
+            })
+        };
+        Ok(attempts.iter().zip(writes).zip(before).map(done).collect())
+    }
+}
+
+/// `jsonb` refuses a NUL anywhere.
+fn storable(value: Value) -> Value {
+    match value {
+        Value::String(text) => clean(&text).into(),
+        Value::Array(list) => list.into_iter().map(storable).collect(),
+        Value::Object(members) => {
+            Map::from_iter(members.into_iter().map(|(name, value)| (clean(&name).into_owned(), storable(value)))).into()
+        }
+        other => other,
+    }
+}

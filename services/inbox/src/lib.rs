@@ -1,0 +1,119 @@
+//! The inbox keeps every delivery and each event's payload, and quarantines what a person should see.
+//! Effects do not wait for it: each makes its own claim.
+
+mod verdict;
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
+
+use consumer::{Claim, Consumer, Shared};
+use envelope::{Envelope, Key, Origin};
+use ledger::{
+    Schema, Transaction,
+    inbox::{self, Verdict},
+    manifest::Manifest,
+    names::Names,
+};
+use stream::Stream;
+use telemetry::Process;
+
+const CHANGED: &str = "the event ID was seen before with other content; the first version stands";
+
+/// `effects` are recorded here because a renamed effect has no ledger of its own that could notice.
+pub fn consumer(shared: &Shared, effects: Names) -> Result<Consumer, config::Fault> {
+    let mut names = consumer::shared_names(&shared.sources);
+    names.entries.extend(effects.entries);
+    names.retired.extend(effects.retired);
+    Ok(Consumer {
+        name: "inbox".into(),
+        ledger: shared.database.inbox()?,
+        schemas: vec![Schema::JOURNAL, Schema::INBOX],
+        rules_hash: Key::nil(),
+        names,
+        sources: Vec::new(),
+    })
+}
+
+pub fn start(consumer: Consumer, stream: Arc<dyn Stream>, process: &mut Process) {
+    consumer.start(Inbox, stream, true, process);
+}
+
+struct Inbox;
+
+/// The newly recorded deliveries, by source and verdict.
+type Counts = BTreeMap<(String, &'static str), u64>;
+
+impl Claim for Inbox {
+    type Prepared = ();
+    type Claimed = Counts;
+
+    fn prepare(&self, _: &[Envelope]) {}
+
+    async fn claim(
+        &self,
+        tx: &mut Transaction,
+        envelopes: &[Envelope],
+        (): (),
+        _: &Manifest,
+    ) -> Result<Counts, ledger::Error> {
+        // A replay comes from here, and is not another delivery. The broker may bring one delivery twice in a batch.
+        let mut seen = HashSet::new();
+        let deliveries = envelopes.iter().filter(|envelope| envelope.origin() != Origin::Replay);
+        let deliveries: Vec<_> = deliveries.filter(|delivery| seen.insert(delivery.delivery())).collect();
+
+        let mut keys = HashSet::new();
+        let candidates: Vec<_> =
+            deliveries.iter().copied().filter(|delivery| delivery.key().is_some_and(|key| keys.insert(key))).collect();
+        let won = inbox::claim(tx, &candidates).await?;
+        let (first, others): (Vec<_>, Vec<_>) =
+            deliveries.into_iter().partition(|delivery| won.contains(&delivery.delivery()));
+        let (later, quarantined) = record_later(tx, &others).await?;
+        inbox::add_payloads(tx, &[&first[..], &quarantined].concat()).await?;
+
+        let mut counts = Counts::new();
+        let later = later.into_iter().map(|(delivery, verdict)| (delivery, verdict.word()));
+        for (delivery, verdict) in first.into_iter().map(|delivery| (delivery, "first")).chain(later) {
+            *counts.entry((delivery.source.clone(), verdict)).or_default() += 1;
+        }
+        Ok(counts)
+    }
+
+    fn committed(&self, counts: Counts) {
+        for ((source, verdict), count) in counts {
+            if matches!(verdict, "changed" | "unusable") {
+                tracing::warn!(source, verdict, count, "deliveries quarantined");
+            }
+            metrics::counter!("hooklatch_deliveries_total", "source" => source, "verdict" => verdict).increment(count);
+        }
+    }
+}
+
+/// Records the deliveries that claimed nothing. Gives those that are new, and those that went into quarantine.
+async fn record_later<'e>(
+    tx: &mut Transaction,
+    deliveries: &[&'e Envelope],
+) -> Result<(Vec<(&'e Envelope, Verdict)>, Vec<&'e Envelope>), ledger::Error> {
+    if deliveries.is_empty() {
+        return Ok(Default::default());
+    }
+    let claimed = inbox::claimed(tx, &Vec::from_iter(deliveries.iter().filter_map(|delivery| delivery.key()))).await?;
+    let judge = |delivery: &&'e Envelope| {
+        Some((*delivery, verdict::of(delivery, delivery.key().and_then(|key| claimed.get(&key)))?))
+    };
+    let mut later: Vec<_> = deliveries.iter().filter_map(judge).collect();
+    let added = inbox::add_deliveries(tx, &later).await?;
+    later.retain(|(delivery, _)| added.contains(&delivery.delivery()));
+
+    let reason = |(delivery, verdict): &(&'e Envelope, Verdict)| match verdict {
+        Verdict::Duplicate => None,
+        Verdict::Changed => Some((*delivery, CHANGED)),
+        Verdict::Unusable => Some((*delivery, delivery.quarantine_reason.as_str())),
+    };
+    let suspects: Vec<_> = later.iter().filter_map(reason).collect();
+    let entered = if suspects.is_empty() { HashSet::new() } else { inbox::quarantine(tx, &suspects).await? };
+    let quarantined =
+        suspects.into_iter().map(|(delivery, _)| delivery).filter(|delivery| entered.contains(&delivery.delivery()));
+    Ok((later, quarantined.collect()))
+}

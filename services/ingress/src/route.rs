@@ -1,0 +1,113 @@
+//! `POST /hooks/{source}`.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use axum::{
+    Router,
+    extract::State,
+    http::{Method, request::Parts},
+    response::{IntoResponse, Response},
+};
+use bytes::Bytes;
+use jiff::Timestamp;
+use providers::{Reply, Request, Sources, Verifier};
+use stream::{Outgoing, Publisher};
+use tokio::sync::Semaphore;
+use uuid::Uuid;
+
+use crate::{
+    Settings,
+    body::Upload,
+    budget::Budget,
+    rejection::{Rejection, Reporter},
+};
+
+/// Hashing and compressing more than this would hold up the other requests on the same thread.
+const HEAVY: usize = 256 << 10;
+
+/// Each makes copies of its body on the way to the broker, which the budget does not count.
+const HEAVY_AT_ONCE: usize = 2;
+
+struct Ingress {
+    verifiers: HashMap<String, Verifier>,
+    publisher: Arc<Publisher>,
+    budget: Budget,
+    heavy: Semaphore,
+    read_timeout: Duration,
+    reporter: Reporter,
+}
+
+pub(crate) fn router(
+    settings: &Settings,
+    sources: &Sources,
+    publisher: Arc<Publisher>,
+) -> Result<Router, config::Fault> {
+    let verifiers = sources.iter().map(|source| Ok((source.name.clone(), Verifier::new(source.clone())?)));
+    let ingress = Ingress {
+        verifiers: verifiers.collect::<Result<_, config::Fault>>()?,
+        publisher,
+        budget: Budget::new(settings.max_in_flight),
+        heavy: Semaphore::new(HEAVY_AT_ONCE),
+        read_timeout: settings.read_timeout,
+        reporter: Reporter::new(),
+    };
+    // One handler for every path, so that each refusal is counted and its upload is drained.
+    Ok(Router::new().fallback(receive).with_state(Arc::new(ingress)))
+}
+
+async fn receive(State(ingress): State<Arc<Ingress>>, request: axum::extract::Request) -> Response {
+    let (head, body) = request.into_parts();
+    let upload = Upload::new(body, ingress.read_timeout);
+    let name = head.uri.path().strip_prefix("/hooks/").map(|name| name.trim_end_matches('/'));
+    let verifier = name.and_then(|name| ingress.verifiers.get(name));
+    let answer = match verifier {
+        None => Err(Rejection::UnknownSource),
+        Some(_) if head.method != Method::POST => Err(Rejection::Method),
+        Some(verifier) => ingress.accept(verifier, head, upload).await,
+    };
+    match answer {
+        Ok(Some(Reply { header, body })) => ([header], body).into_response(),
+        Ok(None) => ().into_response(),
+        Err(rejection) => {
+            ingress.reporter.report(verifier.map_or("", |verifier| &verifier.source.name), &rejection);
+            rejection.into_response()
+        }
+    }
+}
+
+impl Ingress {
+    async fn accept(&self, verifier: &Verifier, head: Parts, upload: Upload) -> Result<Option<Reply>, Rejection> {
+        let mut share = self.budget.share();
+        let body = upload.read(verifier.source.max_body, &mut share).await?;
+        let started = Instant::now();
+        let request = Request { headers: head.headers, query: head.uri.query().map(str::to_owned), body };
+
+        let turn = if request.body.len() > HEAVY { self.heavy.acquire().await.ok() } else { None };
+        let (envelopes, reply) = match turn {
+            Some(_) => tokio::task::block_in_place(|| open(verifier, request)),
+            None => open(verifier, request),
+        }?;
+        let deliveries = envelopes.len() as u64;
+        self.publisher.publish(envelopes).await.map_err(Rejection::Stream)?;
+
+        let labels = [("source", verifier.source.name.clone())];
+        metrics::counter!("hooklatch_deliveries_accepted_total", &labels).increment(deliveries);
+        metrics::histogram!("hooklatch_acknowledge_seconds", &labels).record(started.elapsed());
+        Ok(reply)
+    }
+}
+
+fn open(verifier: &Verifier, request: Request) -> Result<(Vec<Outgoing>, Option<Reply>), Rejection> {
+    let now = Timestamp::now();
+    let opened = verifier.verify(&request, now).map_err(Rejection::Signature)?.open();
+    let stamp = |mut envelope: envelope::Envelope| {
+        envelope.delivery_id = Bytes::copy_from_slice(Uuid::now_v7().as_bytes());
+        envelope.received_at = envelope::nanoseconds(now).unwrap_or_default();
+        Publisher::encode(envelope)
+    };
+    Ok((opened.envelopes.into_iter().map(stamp).collect(), opened.reply))
+}
