@@ -16,4 +16,4 @@ pub use fault::{Fault, Faults};
 pub use name::{Name, Named};
 pub use secret::{Hidden, Secret};
 pub use section::Section;
-pub use setting::{Rate, Setting, Size};
+pub use setting::{Id, Rate, Setting, Size};

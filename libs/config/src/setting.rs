@@ -10,6 +10,9 @@ pub trait Setting: Sized {
     fn from_toml(value: &Value) -> Option<Self>;
 }
 
+/// An identifier, which people write with quotes or, if it is all digits, without.
+pub struct Id(pub String);
+
 /// A number of bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Size(pub u64);
@@ -40,6 +43,7 @@ setting!(String, "text in quotes, not empty", |value| {
     // A multi-line string must mean the same in a file that was saved on Windows.
     value.as_str().filter(|text| !text.is_empty()).map(|text| text.replace("\r\n", "\n"))
 });
+setting!(Id, "an ID", |value| value.as_integer().map(|id| id.to_string()).or_else(|| String::from_toml(value)).map(Id));
 setting!(NonZeroU32, "a whole number, 1 or more, without quotes", |value| {
     NonZeroU32::new(value.as_integer()?.try_into().ok()?)
 });

@@ -29,7 +29,7 @@ pub struct Event<'a> {
 impl<'a> Event<'a> {
     pub(crate) fn new(envelope: &'a Envelope, source: &'a Source, body: Json<'a>) -> Self {
         Self {
-            id: &envelope.event_id,
+            id: envelope.unique_id(),
             event_type: &envelope.event_type,
             provider: &source.scope.provider,
             tenant: &source.scope.tenant,

@@ -52,6 +52,11 @@ impl Envelope {
         Key::from_slice(&self.event_key).ok().filter(|_| self.quarantine_reason.is_empty())
     }
 
+    /// The event's ID, in a form that no other event of its source and account has.
+    pub fn unique_id(&self) -> &str {
+        if self.qualified_id.is_empty() { &self.event_id } else { &self.qualified_id }
+    }
+
     pub fn fingerprint(&self) -> Key {
         Key::from_slice(&self.fingerprint).unwrap_or_default()
     }

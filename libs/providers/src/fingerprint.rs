@@ -7,6 +7,12 @@ use ring::digest::{Context, SHA256};
 /// versions are not compared, so an upgrade quarantines nothing.
 pub(crate) const VERSION: u32 = 1;
 
+/// The hash as part of an event's identity. That goes into keys, so unlike a fingerprint it can never change: a
+/// later version of [`of`] has to leave this function's result as it is.
+pub(crate) fn of_identity(event: Json, ignored: &[&str]) -> [u8; 16] {
+    of(event, ignored)
+}
+
 /// `ignored` holds paths with dots. A path passes through arrays, so `items.seen` is that field of every item.
 pub(crate) fn of(event: Json, ignored: &[&str]) -> [u8; 16] {
     let mut hasher = Hasher { context: Context::new(&SHA256), buffer: Vec::with_capacity(BUFFER) };

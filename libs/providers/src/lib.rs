@@ -5,7 +5,9 @@
 
 mod draft;
 mod fingerprint;
+mod form;
 mod open;
+mod overrides;
 mod presets;
 mod provider;
 mod signature;
@@ -15,6 +17,7 @@ mod verify;
 
 pub use draft::Draft;
 pub use open::Opened;
+pub use presets::{SigningKey, names};
 pub use provider::{Reply, Request};
 pub use source::{Source, Sources};
 pub use verify::{Refusal, Verified, Verifier};

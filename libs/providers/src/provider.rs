@@ -23,6 +23,11 @@ impl Request {
         (!text.is_empty()).then_some(text)
     }
 
+    pub fn is_gzipped(&self) -> bool {
+        self.header("content-encoding")
+            .is_some_and(|coding| ["gzip", "x-gzip"].contains(&coding.to_lowercase().as_str()))
+    }
+
     /// A header without which there is nothing to verify.
     pub(crate) fn signed_header(&self, name: &str) -> Result<&str, Refusal> {
         self.header(name).ok_or_else(|| Refusal::Missing(name.to_owned()))
@@ -40,6 +45,8 @@ pub struct Reply {
 #[derive(Default)]
 pub(crate) struct Identity {
     pub id: Option<String>,
+    /// What else tells events apart, where `id` alone does not.
+    pub qualifier: Option<String>,
     pub event_type: Option<String>,
     pub account: Option<String>,
     pub object_id: Option<String>,
@@ -59,8 +66,42 @@ pub(crate) trait Provider: Send + Sync {
         Ok(Credential::Shared(secret.as_bytes().to_vec()))
     }
 
+    /// Whether the source needs a `public_url`.
+    fn signs_url(&self) -> bool {
+        false
+    }
+
+    /// Whether [`Provider::identify`] finds an ID without the source's help.
+    fn knows_identity(&self) -> bool {
+        true
+    }
+
+    fn max_body(&self) -> usize {
+        envelope::MAX_BODY
+    }
+
     /// What the request claims: its signatures, and the bytes that they are meant to cover.
-    fn signature<'a>(&self, request: &'a Request, public_url: &str) -> Result<Signature<'a>, Refusal>;
+    fn signature<'a>(&self, request: &'a Request, url: &str) -> Result<Signature<'a>, Refusal>;
+
+    /// The JSON in a verified request.
+    fn document(&self, request: &Request) -> Bytes {
+        request.body.clone()
+    }
+
+    /// The answer to a request that only tests the endpoint, and holds no event.
+    fn handshake(&self, _document: Json) -> Option<Reply> {
+        None
+    }
+
+    /// The answer to every other request, if an empty one will not do.
+    fn reply(&self) -> Option<Reply> {
+        None
+    }
+
+    /// Whether a JSON array is a list of events.
+    fn sends_batches(&self) -> bool {
+        false
+    }
 
     fn identify(&self, event: Json, request: &Request) -> Identity;
 

@@ -1,13 +1,18 @@
 use std::borrow::Cow;
 
 use jiff::Timestamp;
-use ring::hmac;
+use ring::{
+    hmac,
+    signature::{ED25519, UnparsedPublicKey},
+};
 use subtle::ConstantTimeEq;
 
 /// A configured secret, in the form that its scheme uses.
 #[derive(Clone)]
 pub(crate) enum Credential {
     Shared(Vec<u8>),
+    /// A public key.
+    Ed25519(Vec<u8>),
 }
 
 /// The signed bytes, in parts so that the body is never copied.
@@ -15,15 +20,18 @@ pub(crate) type Message<'a> = Vec<Cow<'a, [u8]>>;
 
 pub(crate) struct Signature<'a> {
     pub algorithm: hmac::Algorithm,
-    /// The decoded signatures that the request offers. While a secret is rotated there are several.
+    /// The decoded HMACs that the request offers. While a secret is rotated there are several.
     pub offered: Vec<Vec<u8>>,
-    pub message: Message<'a>,
+    pub ed25519: Vec<Vec<u8>>,
+    /// Any one of these may be what was signed.
+    pub messages: Vec<Message<'a>>,
     pub signed_at: Option<Timestamp>,
 }
 
 impl<'a> Signature<'a> {
     pub fn sha256(offered: impl IntoIterator<Item = Vec<u8>>, message: Message<'a>) -> Self {
-        Self { algorithm: hmac::HMAC_SHA256, offered: offered.into_iter().collect(), message, signed_at: None }
+        let offered = offered.into_iter().collect();
+        Self { algorithm: hmac::HMAC_SHA256, offered, ed25519: Vec::new(), messages: vec![message], signed_at: None }
     }
 
     pub fn at(self, signed_at: Timestamp) -> Self {
@@ -31,9 +39,16 @@ impl<'a> Signature<'a> {
     }
 
     pub fn is_from(&self, credential: &Credential) -> bool {
-        let Credential::Shared(secret) = credential;
-        let expected = mac(self.algorithm, secret, &self.message);
-        self.offered.iter().any(|offered| offered.ct_eq(expected.as_ref()).into())
+        self.messages.iter().any(|message| match credential {
+            Credential::Shared(secret) => {
+                let expected = mac(self.algorithm, secret, message);
+                self.offered.iter().any(|offered| offered.ct_eq(expected.as_ref()).into())
+            }
+            Credential::Ed25519(key) => {
+                let (key, message) = (UnparsedPublicKey::new(&ED25519, key), message.concat());
+                self.ed25519.iter().any(|offered| key.verify(&message, offered).is_ok())
+            }
+        })
     }
 }
 

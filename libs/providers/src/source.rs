@@ -1,9 +1,9 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use config::{Name, Named, Secret, Section, Size};
-use envelope::{MAX_BODY, Scope};
+use config::{Id, Name, Named, Secret, Section, Size};
+use envelope::Scope;
 
-use crate::{presets, provider::Provider, signature::Credential};
+use crate::{overrides::Overrides, presets, provider::Provider, signature::Credential};
 
 const TOLERANCE: Duration = Duration::from_secs(300);
 
@@ -17,6 +17,8 @@ pub struct Source {
     pub(crate) secrets: Vec<Secret<Credential>>,
     pub(crate) tolerance: Duration,
     pub(crate) public_url: String,
+    pub(crate) accounts: Option<Vec<String>>,
+    pub(crate) overrides: Overrides,
 }
 
 /// The environment and its sources.
@@ -72,7 +74,13 @@ impl Sources {
 impl Source {
     /// What this source's keys depend on, beside its name.
     pub fn key_facts(&self) -> BTreeMap<String, String> {
-        BTreeMap::from([("tenant".into(), self.scope.tenant.clone()), ("provider".into(), self.scope.provider.clone())])
+        let own = [("tenant", self.scope.tenant.clone()), ("provider", self.scope.provider.clone())];
+        own.into_iter().chain(self.overrides.key_facts()).map(|(fact, value)| (fact.to_owned(), value)).collect()
+    }
+
+    /// The URL that the provider signs, without a query, if it signs one.
+    pub fn signed_url(&self) -> Option<&str> {
+        self.public_url.split('?').next().filter(|_| self.provider.signs_url())
     }
 
     fn read(section: &Section, name: &Named, environment: &str) -> Option<Self> {
@@ -81,16 +89,37 @@ impl Source {
             None => Named { name: name.name.clone(), ..section.named(&name.key, "tenant_was") },
         };
         let tolerance = section.optional("tolerance").unwrap_or(TOLERANCE);
-        let max_body = section.optional("max_body").map_or(MAX_BODY, |Size(bytes)| bytes as usize);
-        if max_body > MAX_BODY {
-            section.fault("max_body", "is above what hooklatch takes", "write \"25 MiB\" or less");
-        }
-        let public_url = section.optional::<String>("public_url").unwrap_or_default();
+        let public_url = section.optional::<String>("public_url");
+        let accounts =
+            section.optional::<Vec<Id>>("accounts").map(|accounts| accounts.into_iter().map(|Id(id)| id).collect());
 
         let Some((kind, provider)) = presets::read(section) else {
             section.skip();
             return None;
         };
+        let overrides = Overrides::read(section, !provider.knows_identity());
+        let max_body = section.optional("max_body").map_or(provider.max_body(), |Size(bytes)| bytes as usize);
+        if max_body > provider.max_body() {
+            section.fault(
+                "max_body",
+                "is above what hooklatch takes",
+                format_args!("write \"{} KiB\" or less", provider.max_body() >> 10),
+            );
+        }
+        let fix =
+            format!("give the URL as the provider has it, such as \"https://hooks.example.com/hooks/{}\"", name.name);
+        match public_url.as_deref().map(url::Url::parse) {
+            None if provider.signs_url() => {
+                section.fault("public_url", "is missing, and this provider signs the URL", fix)
+            }
+            Some(url) if !url.as_ref().is_ok_and(|url| url.scheme().starts_with("http")) => {
+                section.fault("public_url", "is not a URL", fix)
+            }
+            _ => {}
+        }
+        // Twilio reads its retry settings from the fragment, and leaves that out of what it signs.
+        let public_url = public_url.unwrap_or_default().split('#').next().unwrap_or_default().to_owned();
+
         let reader = provider.clone();
         let secrets = section.secrets("secrets", move |secret| reader.credential(secret))?;
         let scope = Scope {
@@ -108,6 +137,8 @@ impl Source {
             secrets,
             tolerance,
             public_url,
+            accounts,
+            overrides,
         })
     }
 }

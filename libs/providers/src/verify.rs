@@ -1,4 +1,6 @@
-use std::sync::Arc;
+use std::{io::Read, sync::Arc};
+
+use bytes::Bytes;
 
 use config::Fault;
 use jiff::{SignedDuration, Timestamp};
@@ -14,6 +16,12 @@ pub enum Refusal {
     Malformed(&'static str),
     #[error("the signature matches no secret: the secret is wrong, or the body was altered on its way")]
     Mismatch,
+    #[error("the body does not have the hash that the URL gives, so it was altered on its way")]
+    Altered,
+    #[error("the body inflates to more than {0} bytes")]
+    TooLarge(usize),
+    #[error("there is no room to inflate the body")]
+    NoRoom,
     #[error("the signature is right, but was made {} s {}", .0.as_secs().abs(), if .0.is_negative() { "in the future" } else { "ago" })]
     Stale(SignedDuration),
 }
@@ -24,7 +32,9 @@ impl Refusal {
         match self {
             Self::Missing(_) => "signature_missing",
             Self::Malformed(_) => "signature_malformed",
-            Self::Mismatch => "signature_mismatch",
+            Self::Mismatch | Self::Altered => "signature_mismatch",
+            Self::TooLarge(_) => "too_large",
+            Self::NoRoom => "overloaded",
             Self::Stale(_) => "signature_stale",
         }
     }
@@ -50,8 +60,32 @@ impl Verifier {
     }
 
     pub fn verify(&self, request: &Request, now: Timestamp) -> Result<Verified<'_>, Refusal> {
-        let signature = self.source.provider.signature(request, &self.source.public_url)?;
-        if signature.offered.is_empty() {
+        self.verify_within(request, now, |_| true)
+    }
+
+    /// `reserve` is asked for the bytes that a gzipped body inflates to, piece by piece.
+    pub fn verify_within(
+        &self,
+        request: &Request,
+        now: Timestamp,
+        reserve: impl FnMut(usize) -> bool,
+    ) -> Result<Verified<'_>, Refusal> {
+        let on_the_wire = self.check(request, now);
+        // Some senders sign what they send, and others sign before they compress.
+        if !request.is_gzipped() || !matches!(on_the_wire, Ok(_) | Err(Refusal::Mismatch | Refusal::Altered)) {
+            return on_the_wire;
+        }
+        let Some(body) = inflate(&request.body, self.source.max_body, reserve)? else { return on_the_wire };
+        let inflated = Request { body, ..request.clone() };
+        match on_the_wire {
+            Ok(verified) => Ok(Verified { request: inflated, ..verified }),
+            Err(_) => self.check(&inflated, now),
+        }
+    }
+
+    fn check(&self, request: &Request, now: Timestamp) -> Result<Verified<'_>, Refusal> {
+        let signature = self.source.provider.signature(request, &signed_url(&self.source.public_url, request))?;
+        if signature.offered.is_empty() && signature.ed25519.is_empty() {
             return Err(Refusal::Malformed("it holds no signature of the expected scheme and encoding"));
         }
         let secret_index = self.credentials.iter().position(|credential| signature.is_from(credential));
@@ -63,5 +97,28 @@ impl Verifier {
             return Err(Refusal::Stale(age));
         }
         Ok(Verified { verifier: self, request: request.clone(), secret_index })
+    }
+}
+
+/// The configured URL with the request's query. Scheme, host and path never come from the request, where a proxy
+/// or a stranger could set them.
+pub(crate) fn signed_url(public_url: &str, request: &Request) -> String {
+    match &request.query {
+        Some(query) => format!("{}?{query}", public_url.split('?').next().unwrap_or_default()),
+        None => public_url.to_owned(),
+    }
+}
+
+/// Gives nothing if the bytes are not gzip after all.
+fn inflate(gzipped: &[u8], limit: usize, mut reserve: impl FnMut(usize) -> bool) -> Result<Option<Bytes>, Refusal> {
+    let (mut decoder, mut body) = (flate2::bufread::MultiGzDecoder::new(gzipped), Vec::new());
+    loop {
+        match decoder.by_ref().take(64 << 10).read_to_end(&mut body) {
+            Err(_) => return Ok(None),
+            Ok(0) => return Ok(Some(body.into())),
+            Ok(_) if body.len() > limit => return Err(Refusal::TooLarge(limit)),
+            Ok(piece) if !reserve(piece) => return Err(Refusal::NoRoom),
+            Ok(_) => {}
+        }
     }
 }

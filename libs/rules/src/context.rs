@@ -1,8 +1,8 @@
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use json::Json;
-use minijinja::{Value, context};
+use minijinja::{Value, context, value::Object};
 
 use crate::payload::{Nulls, Span};
 
@@ -25,7 +25,39 @@ pub struct Context {
     pub(crate) texts: Value,
 }
 
+/// Request headers, found by their names in any letter case.
+#[derive(Debug)]
+struct Headers(BTreeMap<String, Value>);
+
+impl Object for Headers {
+    fn get_value(self: &Arc<Self>, name: &Value) -> Option<Value> {
+        self.0.get(&name.as_str()?.to_lowercase()).cloned()
+    }
+}
+
 impl Context {
+    /// The variables for identifying events: `headers`, and the whole JSON as both `request` and `body`.
+    pub fn of_request<'h>(document: Json, headers: impl Iterator<Item = (&'h str, &'h str)>) -> Self {
+        let headers =
+            Value::from_object(Headers(headers.map(|(name, value)| (name.to_lowercase(), value.into())).collect()));
+        let text: Arc<str> = document.raw().into();
+        let variables = |nulls| {
+            let whole = Span::whole(text.clone(), nulls).value();
+            context! { body => whole.clone(), request => whole, headers => headers.clone() }
+        };
+        Self { values: variables(Nulls::Kept), texts: variables(Nulls::Undefined) }
+    }
+
+    /// The same variables, with one event of the request as `body`.
+    pub fn with_body(&self, event: Json) -> Self {
+        let text: Arc<str> = event.raw().into();
+        let variables = |rest: &Value, nulls| {
+            let keep = |name| rest.get_attr(name).unwrap_or_default();
+            context! { body => Span::whole(text.clone(), nulls).value(), request => keep("request"), headers => keep("headers") }
+        };
+        Self { values: variables(&self.values, Nulls::Kept), texts: variables(&self.texts, Nulls::Undefined) }
+    }
+
     pub fn new(body: Json, facts: &Facts) -> Self {
         let occurred_at = facts.occurred_at.map(|time| time.to_string()).unwrap_or_default();
         let facts = [

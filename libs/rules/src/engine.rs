@@ -1,14 +1,17 @@
 use std::{
     collections::HashSet,
+    ops::Range,
     sync::{Arc, LazyLock},
 };
 
 use config::Section;
 use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value, value::ValueKind};
 
-use crate::{Context, filters};
+use crate::{Context, filters, payload};
 
-const VARIABLES: [&str; 2] = ["body", "event"];
+/// The variables of a rule, and those of a source's `identity`.
+const OF_EVENT: &[&str] = &["body", "event"];
+const OF_REQUEST: &[&str] = &["body", "headers", "request"];
 
 static EXPRESSIONS: LazyLock<Environment<'static>> = LazyLock::new(environment);
 
@@ -42,6 +45,11 @@ fn failure(what: &str, error: &minijinja::Error) -> Error {
     }
 }
 
+pub enum Lookup {
+    Body(Vec<String>),
+    Header(String),
+}
+
 /// A MiniJinja expression, such as `body.data.object.id`.
 #[derive(Clone)]
 pub struct Expression {
@@ -53,19 +61,24 @@ pub struct Expression {
 
 impl Expression {
     pub fn optional(section: &Section, key: &str) -> Option<Self> {
-        Self::compile(section, key, section.optional(key)?)
+        Self::compile(section, key, section.optional(key)?, OF_EVENT)
+    }
+
+    /// An optional expression for [`Context::of_request`].
+    pub fn over_request(section: &Section, key: &str) -> Option<Self> {
+        Self::compile(section, key, section.optional(key)?, OF_REQUEST)
     }
 
     pub fn required(section: &Section, key: &str, example: &str) -> Option<Self> {
-        Self::compile(section, key, section.required(key, &format!("{example:?}"))?)
+        Self::compile(section, key, section.required(key, &format!("{example:?}"))?, OF_EVENT)
     }
 
-    fn compile(section: &Section, key: &str, source: String) -> Option<Self> {
+    fn compile(section: &Section, key: &str, source: String, variables: &[&str]) -> Option<Self> {
         let what = format!("`{key}` ({source})");
         let fix = "write an expression such as \"body.data.object.id\", without {{ }}";
         let compiled = EXPRESSIONS.compile_expression_owned(source.clone());
         let compiled = compiled.map_err(|error| section.fault(key, failure("not an expression", &error), fix)).ok()?;
-        known_variables(section, key, compiled.undeclared_variables(false))?;
+        known_variables(section, key, compiled.undeclared_variables(false), variables)?;
         Some(Self { what, source, compiled: Arc::new(compiled) })
     }
 
@@ -77,6 +90,24 @@ impl Expression {
             in_quotes || !character.is_whitespace()
         };
         self.source.chars().filter(keep).collect()
+    }
+
+    /// The field or header that the expression starts with, if it is a plain path or a list of them.
+    pub fn first_lookup(&self) -> Option<Lookup> {
+        let source = self.normalized();
+        let path = source.trim_start_matches('[').split(',').next()?.split(['.', '[', ']', '\'', '"']);
+        let mut path = path.filter(|name| !name.is_empty()).map(str::to_owned);
+        match path.next()?.as_str() {
+            "body" => Some(Lookup::Body(path.collect())),
+            "headers" => path.next().map(Lookup::Header),
+            _ => None,
+        }
+    }
+
+    /// Where the list that the expression picks stands in the body's text.
+    pub fn list_in_body(&self, context: &Context) -> Result<Range<usize>, Error> {
+        payload::list_range(&self.value(context)?)
+            .ok_or_else(|| Error(format!("{} is not a list in the body", self.what)))
     }
 
     /// The value, which is undefined if the event lacks the last field of a path.
@@ -96,7 +127,7 @@ impl Expression {
 
     /// A time in Unix seconds or RFC 3339.
     pub fn time(&self, context: &Context) -> Result<jiff::Timestamp, Error> {
-        let time = filters::time(&self.identifier(context)?);
+        let time = filters::parse_time(&self.identifier(context)?);
         time.ok_or_else(|| Error(format!("{} is not a time in Unix seconds or RFC 3339", self.what)))
     }
 
@@ -140,7 +171,7 @@ impl Template {
         let fix = "correct its MiniJinja syntax";
         let added = environment.add_template_owned("", source);
         added.map_err(|error| section.fault(key, failure("not a template", &error), fix)).ok()?;
-        known_variables(section, key, environment.get_template("").ok()?.undeclared_variables(false))?;
+        known_variables(section, key, environment.get_template("").ok()?.undeclared_variables(false), OF_EVENT)?;
         Some(Self { what: format!("`{key}`"), environment })
     }
 
@@ -151,10 +182,10 @@ impl Template {
 }
 
 /// A misspelt variable in `when` would otherwise be false for every event, and nobody would know.
-fn known_variables(section: &Section, key: &str, used: HashSet<String>) -> Option<()> {
-    let known = |name: &str| VARIABLES.contains(&name) || EXPRESSIONS.globals().any(|(global, _)| global == name);
+fn known_variables(section: &Section, key: &str, used: HashSet<String>, variables: &[&str]) -> Option<()> {
+    let known = |name: &str| variables.contains(&name) || EXPRESSIONS.globals().any(|(global, _)| global == name);
     let Some(unknown) = used.into_iter().filter(|name| !known(name)).min() else { return Some(()) };
-    let fix = format!("start from `{}`; put fixed text in single quotes", VARIABLES.join("` or `"));
+    let fix = format!("start from `{}`; put fixed text in single quotes", variables.join("` or `"));
     section.fault(key, format_args!("`{unknown}` is not a variable"), fix);
     None
 }

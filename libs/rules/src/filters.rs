@@ -1,3 +1,4 @@
+use jiff::Timestamp;
 use minijinja::{Error, ErrorKind, Value};
 
 // As payment providers count them. ISK, HUF and TWD have two decimals in their APIs, whatever is in circulation.
@@ -19,7 +20,14 @@ pub(crate) fn money(amount: &Value, currency: &Value) -> Result<String, Error> {
     Ok(format!("{sign}{}.{:0width$} {currency}", units / scale, units % scale, width = decimals as usize))
 }
 
-/// Unix seconds or RFC 3339.
-pub(crate) fn time(text: &str) -> Option<jiff::Timestamp> {
-    text.parse().ok().or_else(|| jiff::Timestamp::from_second(text.parse().ok()?).ok())
+/// RFC 3339, or Unix seconds with an optional fraction, or Unix milliseconds.
+pub fn parse_time(text: &str) -> Option<Timestamp> {
+    // As seconds, a number this large would be past the year 5000.
+    if let Ok(milliseconds @ 100_000_000_000..) = text.parse() {
+        return Timestamp::from_millisecond(milliseconds).ok();
+    }
+    text.parse().ok().or_else(|| {
+        let is_number = text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+        Timestamp::from_duration(format!("PT{text}S").parse().ok().filter(|_| is_number)?).ok()
+    })
 }

@@ -7,7 +7,8 @@ mod matcher;
 mod payload;
 
 pub use context::{Context, Facts};
-pub use engine::{Error, Expression, Template};
+pub use engine::{Error, Expression, Lookup, Template};
+pub use filters::parse_time;
 pub use matcher::Matcher;
 pub use minijinja::{Value, value::ValueKind};
 

@@ -61,6 +61,11 @@ impl Span {
     }
 }
 
+/// Where `value` stands in its payload, if it is one of the payload's own lists.
+pub(crate) fn list_range(value: &Value) -> Option<Range<usize>> {
+    Some(value.downcast_object_ref::<Array>()?.0.range.clone())
+}
+
 /// An integer keeps every digit: past 128 bits, as text.
 fn number(text: &str) -> Value {
     if text.contains(['.', 'e', 'E']) {

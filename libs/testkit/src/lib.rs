@@ -12,7 +12,7 @@ pub use local;
 pub use proxy::{Direction, Proxy};
 
 /// Only a failing test waits this long. It is generous because tests share a few cores with their servers.
-const PATIENCE: Duration = Duration::from_secs(90);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// The checkout's `.tools` if there is one, and otherwise those of `hooklatch dev`.
 pub fn tools() -> local::Tools {

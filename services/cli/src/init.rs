@@ -6,25 +6,45 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use clap::builder::PossibleValuesParser;
 use rand::distr::{Alphanumeric, SampleString};
 
-pub fn run(path: &Path) -> anyhow::Result<()> {
-    ensure!(!path.exists(), "{} exists already; move it away, or name another file with --config", path.display());
-    let folder = path.parent().unwrap_or(Path::new(""));
-    let example = folder.join("example-event.json");
-    let random = || Alphanumeric.sample_string(&mut rand::rng(), 32);
+use crate::starters;
 
-    write_new(&folder.join("secrets/.gitignore"), "*\n", 0o644)?;
-    write_new(&folder.join("secrets/billing"), &format!("whsec_{}\n", random()), 0o600)?;
-    write_new(&folder.join("secrets/access"), &format!("{}\n", random()), 0o600)?;
-    write_new(&example, include_str!("../starters/stripe.json"), 0o644)?;
-    write_new(path, include_str!("../starters/stripe.toml"), 0o644)?;
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The provider to write an example for
+    #[arg(long, default_value = "stripe", ignore_case = true, value_parser = PossibleValuesParser::new(providers::names()))]
+    provider: String,
+}
 
-    let config = config_option(path);
-    println!("Wrote {}, with random secrets in {}. Next:", path.display(), folder.join("secrets").display());
-    println!("  hooklatch{config} dev");
-    println!("  hooklatch{config} send --source billing --fresh {}", example.display());
-    Ok(())
+impl Arguments {
+    pub fn run(self, path: &Path) -> anyhow::Result<()> {
+        ensure!(!path.exists(), "{} exists already; move it away, or name another file with --config", path.display());
+        let starter = starters::of(&self.provider.to_lowercase());
+        let folder = path.parent().unwrap_or(Path::new(""));
+        let example = folder.join(starter.example_file);
+
+        write_new(&folder.join("secrets/.gitignore"), "*\n", 0o644)?;
+        for (name, prefix) in &starter.secrets {
+            // 32 letters and digits are also valid base64, which Standard Webhooks needs.
+            let secret = format!("{prefix}{}\n", Alphanumeric.sample_string(&mut rand::rng(), 32));
+            write_new(&folder.join("secrets").join(name), &secret, 0o600)?;
+        }
+        write_new(&example, starter.example, 0o644)?;
+        write_new(path, &starter.configuration, 0o644)?;
+
+        let config = config_option(path);
+        println!("Wrote {}, with random secrets in {}. Next:", path.display(), folder.join("secrets").display());
+        println!("  hooklatch{config} dev");
+        println!(
+            "  hooklatch{config} send --source {} --fresh {}{}",
+            starter.source,
+            starter.send_options,
+            example.display()
+        );
+        Ok(())
+    }
 }
 
 /// What a command that is shown to the user needs in order to find this configuration.

@@ -5,6 +5,8 @@ mod init;
 mod send;
 mod serve;
 mod settings;
+mod starters;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -27,7 +29,7 @@ struct Arguments {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Write a starter configuration
-    Init,
+    Init(init::Arguments),
     /// Validate the configuration, listing every fault
     Check(CheckArguments),
     /// Run everything in one process, with private servers for whatever has no URL
@@ -38,6 +40,8 @@ enum Command {
     Serve(serve::Arguments),
     /// Sign a payload as its provider would, and post it
     Send(send::Arguments),
+    /// Check a captured request offline, and explain the verdict
+    Verify(verify::Arguments),
     /// Show, offline, the actions that a payload would cause
     Plan(PlanArguments),
 }
@@ -57,7 +61,7 @@ async fn run(Arguments { config: ConfigArgument { config: path }, command }: Arg
         anyhow::Ok((Settings::read(&document)?, document))
     };
     match command {
-        Command::Init => init::run(&path)?,
+        Command::Init(init) => init.run(&path)?,
         Command::Check(check) => {
             let (settings, document) = load()?;
             check.finish(&document, &settings.summary())?;
@@ -73,6 +77,7 @@ async fn run(Arguments { config: ConfigArgument { config: path }, command }: Arg
             serve.run(settings, document).await?;
         }
         Command::Send(send) => return send.run(&load()?.0).await,
+        Command::Verify(verify) => return verify.run(&path),
         Command::Plan(plan) => {
             let (settings, _) = load()?;
             return plan.show(&settings.shared.sources, &Vec::from_iter(&settings.effects));

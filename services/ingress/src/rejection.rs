@@ -19,6 +19,16 @@ pub(crate) enum Rejection {
     Stream(stream::Error),
 }
 
+impl From<Refusal> for Rejection {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::TooLarge(limit) => Self::TooLarge { limit },
+            Refusal::NoRoom => Self::Overloaded,
+            refusal => Self::Signature(refusal),
+        }
+    }
+}
+
 impl Rejection {
     /// Whatever may pass is a 503: some senders never retry a 4xx, 429 included.
     fn status_and_code(&self) -> (StatusCode, &'static str) {

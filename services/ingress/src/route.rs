@@ -14,9 +14,9 @@ use axum::{
 };
 use bytes::Bytes;
 use jiff::Timestamp;
-use providers::{Reply, Request, Sources, Verifier};
+use providers::{Refusal, Reply, Request, Sources, Verifier};
 use stream::{Outgoing, Publisher};
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, time::timeout};
 use uuid::Uuid;
 
 use crate::{
@@ -31,6 +31,7 @@ const HEAVY: usize = 256 << 10;
 
 /// Each makes copies of its body on the way to the broker, which the budget does not count.
 const HEAVY_AT_ONCE: usize = 2;
+const HEAVY_WAIT: Duration = Duration::from_secs(5);
 
 struct Ingress {
     verifiers: HashMap<String, Verifier>,
@@ -86,11 +87,21 @@ impl Ingress {
         let started = Instant::now();
         let request = Request { headers: head.headers, query: head.uri.query().map(str::to_owned), body };
 
-        let turn = if request.body.len() > HEAVY { self.heavy.acquire().await.ok() } else { None };
-        let (envelopes, reply) = match turn {
-            Some(_) => tokio::task::block_in_place(|| open(verifier, request)),
-            None => open(verifier, request),
-        }?;
+        let mut size = request.body.len();
+        let mut is_light = |more| {
+            size += more;
+            size <= HEAVY
+        };
+        let _turn;
+        let (envelopes, reply) = match is_light(0).then(|| open(verifier, &request, is_light)) {
+            // Large as it came, or once inflated.
+            None | Some(Err(Refusal::NoRoom)) => {
+                _turn = timeout(HEAVY_WAIT, self.heavy.acquire()).await.map_err(|_| Rejection::Overloaded)?;
+                tokio::task::block_in_place(|| open(verifier, &request, |more| share.grow(more)))?
+            }
+            Some(opened) => opened?,
+        };
+        drop(request);
         let deliveries = envelopes.len() as u64;
         self.publisher.publish(envelopes).await.map_err(Rejection::Stream)?;
 
@@ -101,9 +112,13 @@ impl Ingress {
     }
 }
 
-fn open(verifier: &Verifier, request: Request) -> Result<(Vec<Outgoing>, Option<Reply>), Rejection> {
+fn open(
+    verifier: &Verifier,
+    request: &Request,
+    reserve: impl FnMut(usize) -> bool,
+) -> Result<(Vec<Outgoing>, Option<Reply>), Refusal> {
     let now = Timestamp::now();
-    let opened = verifier.verify(&request, now).map_err(Rejection::Signature)?.open();
+    let opened = verifier.verify_within(request, now, reserve)?.open();
     let stamp = |mut envelope: envelope::Envelope| {
         envelope.delivery_id = Bytes::copy_from_slice(Uuid::now_v7().as_bytes());
         envelope.received_at = envelope::nanoseconds(now).unwrap_or_default();

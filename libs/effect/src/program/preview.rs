@@ -54,8 +54,8 @@ impl PayloadArguments {
 
         let unique = uuid::Uuid::new_v4().simple().to_string();
         let mut draft = Draft::new(body.into(), self.headers.iter().cloned().collect(), Timestamp::now(), unique);
-        if self.fresh {
-            source.refresh(&mut draft);
+        if self.fresh && !source.refresh(&mut draft) {
+            anyhow::bail!("--fresh cannot tell where this source's event ID is; change it in the file instead");
         }
         Ok((source.clone(), draft))
     }

@@ -1,3 +1,6 @@
+mod conformance;
+mod hmac;
+mod properties;
 mod stripe;
 mod vectors;
 

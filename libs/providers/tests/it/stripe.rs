@@ -41,7 +41,7 @@ fn what_cannot_be_acted_on_is_kept_with_a_reason_and_no_key() {
 #[test]
 fn a_refreshed_payload_differs_only_in_id_and_time() {
     let mut draft = draft(r#"{"data": {"id": "in_1"}, "id": "evt_1", "created": 1, "n": 1.50}"#, &[]);
-    live().source.refresh(&mut draft);
+    assert!(live().source.refresh(&mut draft));
     let expected = r#"{"data": {"id": "in_1"}, "id": "evt_unique1", "created": 1790000000, "n": 1.50}"#;
     assert_eq!(live().sign(draft).unwrap().body, expected);
 }

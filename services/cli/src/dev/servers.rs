@@ -8,8 +8,6 @@ use anyhow::{Context, anyhow};
 use config::Document;
 use local::{Mailpit, Nats, Postgres, Tools};
 
-const MAILPIT_PORT: u16 = 8025;
-
 /// The private servers. Dropping this stops them.
 pub struct Servers {
     pub mailpit: Option<Mailpit>,
@@ -45,7 +43,10 @@ impl Servers {
         }
         let unaddressed = mail_without_server(document);
         if !unaddressed.is_empty() {
-            let port = if local::is_free(MAILPIT_PORT) { MAILPIT_PORT } else { local::free_port() };
+            // The same port as last time, so that an open browser tab goes on working.
+            let last = fs::read_to_string(data.join("mailbox-port")).ok().and_then(|port| port.parse().ok());
+            let port = last.filter(|port| local::is_free(*port)).unwrap_or_else(local::free_port);
+            fs::write(data.join("mailbox-port"), port.to_string())?;
             let mailpit = servers.mailpit.insert(Mailpit::start(&tools, &data.join("mailpit"), port, &[]).await?);
             for effect in unaddressed {
                 document.set(&["effects", &effect, "smtp", "url"], &format!("smtp://127.0.0.1:{}", mailpit.smtp_port));

@@ -3,4 +3,5 @@
 mod commands;
 mod core;
 mod mail;
+mod providers;
 mod rig;

@@ -15,6 +15,11 @@ impl Broker {
         Self(Nats::start(&tools(), folder, "").await.unwrap())
     }
 
+    /// With the limit that the broker has out of the box, about 1 MiB.
+    pub async fn start_with_small_messages(folder: &Path) -> Self {
+        Self(Nats::start(&tools(), folder, "max_payload: 1MB").await.unwrap())
+    }
+
     pub fn url(&self) -> String {
         self.0.url.clone()
     }
