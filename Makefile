@@ -5,21 +5,24 @@ SHELL := bash
 export HOOKLATCH_TOOLS := $(CURDIR)/.tools
 HOOKLATCH := $(or $(CARGO_TARGET_DIR),target)/debug/hooklatch
 PLAYGROUND := .hooklatch
+STREAM ?= nats
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
 
-run: tools build ## Start hooklatch on private servers, show a short story, and keep serving
+run: tools build ## Start hooklatch on private servers, show a short story, and keep serving; also STREAM=kafka
 	@[ -e $(PLAYGROUND)/hooklatch.toml ] || $(HOOKLATCH) --config $(PLAYGROUND)/hooklatch.toml init >/dev/null
-	@exec $(HOOKLATCH) --config $(PLAYGROUND)/hooklatch.toml dev --data $(PLAYGROUND)/data --demo
+	@exec $(HOOKLATCH) --config $(PLAYGROUND)/hooklatch.toml dev --stream $(STREAM) --data $(PLAYGROUND)/on-$(STREAM) --demo
 
 demo: tools build ## The same story on fresh data and free ports; fails if the outcome is wrong
-	@scripts/demo.sh $(HOOKLATCH)
+	@scripts/demo.sh $(HOOKLATCH) --stream $(STREAM)
 
 test: tools ## Run the tests, which start their own servers
 	cargo test --locked --workspace
 
-test-all: test ## Also run the suites that need more than Rust and the three servers
+test-all: test ## Also run the core and stream tests on Kafka, which needs Java 17 and Maven
+	@scripts/tools.sh .tools kafka
+	HOOKLATCH_TEST_STREAM=kafka cargo test --locked --workspace --test it -- core:: streams::
 
 lint: ## Check formatting, and run clippy and ShellCheck
 	@scripts/tools.sh .tools rust shellcheck
@@ -27,8 +30,8 @@ lint: ## Check formatting, and run clippy and ShellCheck
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	.tools/bin/shellcheck .ci/run scripts/*.sh
 
-tools: ## Put PostgreSQL, NATS and Mailpit in .tools/bin
-	@scripts/tools.sh .tools rust postgres nats mailpit
+tools: ## Put PostgreSQL, NATS and Mailpit in .tools/bin, and Kafka where there is Maven
+	@scripts/tools.sh .tools rust postgres nats mailpit $(if $(and $(filter tools,$(MAKECMDGOALS)),$(shell command -v mvn)),kafka)
 
 build: tools
 	cargo build --locked --workspace

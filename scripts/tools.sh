@@ -12,6 +12,7 @@ POSTGRES_VERSION=17
 POSTGRES_OLDEST=14
 MAILPIT_VERSION=1.29.5
 MAILPIT_OLDEST=1.22
+KAFKA_VERSION=4.1.1
 SHELLCHECK_VERSION=0.11.0
 
 mkdir -p "${1:?usage: tools.sh DIR NAME...}/bin"
@@ -93,6 +94,8 @@ link_postgres() {
 # Only a check: a compiler is too large and too personal to install unasked.
 get_rust() {
   have cc || fail "A C compiler is missing. Install it: sudo apt-get install build-essential, or xcode-select --install."
+  pkg-config --exists openssl 2>/dev/null || have brew || from_apt pkg-config libssl-dev ||
+    fail "OpenSSL's headers are missing. Install them: sudo apt-get install pkg-config libssl-dev."
   recent "$RUST_OLDEST" cargo --version ||
     fail "Rust $RUST_OLDEST or later is missing. Install it from https://rustup.rs, or run: rustup update stable"
 }
@@ -125,6 +128,32 @@ get_mailpit() {
   from_archive "https://github.com/axllent/mailpit/releases/download/v$MAILPIT_VERSION/mailpit-$(platform).tar.gz" \
     mailpit && return
   fail "Mailpit is missing. Install micromamba or curl and try again, or see https://mailpit.axllent.org/docs/install."
+}
+
+# Apache publishes the broker on Maven Central. `kafka-java CLASS ARGUMENT...` runs one of its programs.
+get_kafka() {
+  [ -x "$bin/kafka-java" ] && [ -e "$dir/kafka/kafka_2.13-$KAFKA_VERSION.jar" ] && return
+  if ! { have mvn && recent 17 java --version; } && ! from_apt default-jre-headless maven; then
+    fail "Kafka needs Java 17 or later and Maven. Install them: sudo apt-get install default-jre-headless maven."
+  fi
+  say "resolving Apache Kafka $KAFKA_VERSION with Maven"
+  rm -rf "$dir/kafka" && mkdir "$dir/kafka"
+  cat >"$dir/kafka/pom.xml" <<POM
+<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>hooklatch</groupId><artifactId>kafka-broker</artifactId><version>1</version>
+  <dependencies>
+    <dependency><groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>$KAFKA_VERSION</version></dependency>
+    <dependency><groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId><version>1.7.36</version></dependency>
+    <dependency><groupId>org.apache.logging.log4j</groupId><artifactId>log4j-core</artifactId><version>2.24.3</version></dependency>
+  </dependencies>
+</project>
+POM
+  mvn --batch-mode --quiet --file "$dir/kafka/pom.xml" dependency:copy-dependencies \
+    -DincludeScope=runtime -DoutputDirectory=. >&2
+  # These options favour a quick start over peak speed.
+  printf '#!/bin/sh\nexec java -Xmx512m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -cp "%s/kafka/*" "$@"\n' "$dir" >"$bin/kafka-java"
+  chmod +x "$bin/kafka-java"
 }
 
 get_shellcheck() {

@@ -81,6 +81,27 @@ impl Section<'_> {
         self.read_secret(self.place(key), self.value(key)?, Arc::new(parse))
     }
 
+    /// The same for a value that may also be a number or a boolean.
+    pub fn scalar_secret<T: 'static>(
+        &self,
+        key: &str,
+        parse: impl Fn(&str) -> Result<T, String> + Send + Sync + 'static,
+    ) -> Option<Secret<T>> {
+        match self.value(key)? {
+            value @ (Value::Integer(_) | Value::Float(_) | Value::Boolean(_)) => {
+                self.read_secret(self.place(key), &value.to_string().into(), Arc::new(parse))
+            }
+            _ => self.secret(key, parse),
+        }
+    }
+
+    /// Whether `key` is a table of further keys, rather than a value or a way to give a secret.
+    pub fn is_group(&self, key: &str) -> bool {
+        self.value(key)
+            .and_then(Value::as_table)
+            .is_some_and(|table| !table.contains_key("env") && !table.contains_key("file"))
+    }
+
     pub fn required_secret<T: 'static>(
         &self,
         key: &str,

@@ -2,6 +2,7 @@
 //! process that started it.
 
 mod daemon;
+mod kafka;
 mod mailpit;
 mod nats;
 mod postgres;
@@ -10,6 +11,7 @@ mod tools;
 use std::{collections::BTreeSet, net::TcpListener, sync::Mutex};
 
 pub use daemon::{Daemon, Signal};
+pub use kafka::Kafka;
 pub use mailpit::{Mail, Mailpit};
 pub use nats::Nats;
 pub use postgres::Postgres;

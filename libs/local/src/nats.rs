@@ -9,6 +9,9 @@ pub struct Nats {
 }
 
 impl Nats {
+    /// What it logs once it serves.
+    pub const READY: &str = "Server is ready";
+
     /// `extra` is added to the server's configuration.
     pub async fn start(tools: &Tools, folder: &Path, extra: &str) -> anyhow::Result<Self> {
         let program = tools.program("nats", "nats-server")?;
@@ -29,6 +32,6 @@ impl Nats {
     }
 
     pub async fn restart(&mut self) -> anyhow::Result<()> {
-        self.daemon.start_until("Server is ready").await
+        self.daemon.start_until(Self::READY).await
     }
 }

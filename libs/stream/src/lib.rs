@@ -1,8 +1,11 @@
 //! The stream only hands envelopes over, at least once and in no promised order. Retries, delays and dead letters
 //! live in the ledgers, so nothing above [`Stream`] knows which broker it is.
 
+mod address;
+mod kafka;
 mod nats;
 mod publisher;
+mod security;
 mod settings;
 
 use std::sync::Arc;
@@ -95,5 +98,9 @@ pub trait Subscription: Send {
 
 /// Resolves the stream's secrets. It connects when first used, so a service can start before its broker.
 pub fn open(settings: &Settings) -> Result<Arc<dyn Stream>, config::Fault> {
-    Ok(Arc::new(nats::Nats::new(settings, settings.url.resolve()?)))
+    let address = settings.url.resolve()?;
+    Ok(match (address.broker, settings.security.resolve(address)?) {
+        (address::Broker::Nats, access) => Arc::new(nats::Nats::new(settings, access)),
+        (address::Broker::Kafka, access) => Arc::new(kafka::Kafka::new(settings, access)?),
+    })
 }

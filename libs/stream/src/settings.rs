@@ -1,25 +1,30 @@
 use std::{num::NonZeroU32, time::Duration};
 
-use config::{Secret, Section, Size};
+use config::{Hidden, Secret, Section, Size};
 
-const EXAMPLE: &str = "nats://127.0.0.1:4222";
+use crate::{
+    address::{self, Address},
+    kafka,
+    security::Security,
+};
 
 /// The table `[stream]`.
 #[derive(Clone)]
 pub struct Settings {
     pub(crate) url: Secret<Address>,
+    pub(crate) security: Security,
+    /// The stream's or topic's.
     pub(crate) name: String,
+    pub(crate) consumer_prefix: Option<String>,
     /// Where these are not given, a new stream gets the defaults and an existing one keeps what it has.
     pub(crate) retention: Option<Duration>,
     pub(crate) max_size: Option<u64>,
     pub(crate) replicas: Option<u32>,
+    pub(crate) partitions: Option<u32>,
     /// How long the broker waits for a silent consumer before it gives that consumer's messages to another.
     pub(crate) takeover: Duration,
-}
-
-pub(crate) struct Address {
-    /// Each as `host:port`.
-    pub servers: Vec<String>,
+    /// Further librdkafka properties.
+    pub(crate) kafka: Vec<(String, Secret<Hidden>)>,
 }
 
 impl Settings {
@@ -27,31 +32,28 @@ impl Settings {
 
     pub fn read(root: &Section, environment: &str) -> Self {
         let section = root.section("stream");
+        let name = |key| {
+            let name: String = section.optional(key)?;
+            if name.len() > 200 || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)) {
+                section.fault(key, "this name cannot be used", "use letters, digits, `-`, `_`, and on Kafka `.`");
+            }
+            Some(name)
+        };
         Self {
-            url: section.server_url(EXAMPLE, Address::parse),
-            name: section
-                .optional::<config::Name>("name")
-                .map_or_else(|| format!("hooklatch-{environment}"), |name| name.0),
+            url: section.server_url(address::EXAMPLE, Address::parse),
+            security: Security::read(&section),
+            name: name("name").unwrap_or_else(|| format!("hooklatch-{environment}")),
+            consumer_prefix: name("consumer_prefix"),
             retention: section.optional("retention"),
             max_size: section.optional("max_size").map(|Size(bytes)| bytes),
             replicas: section.optional("replicas").map(NonZeroU32::get),
+            partitions: section.optional("partitions").map(NonZeroU32::get),
             takeover: section.optional("takeover").unwrap_or(Duration::from_secs(10)),
+            kafka: kafka::read_properties(&section.section("kafka"), ""),
         }
     }
 
     pub fn retention(&self) -> Duration {
         self.retention.unwrap_or(Self::DEFAULT_RETENTION)
-    }
-}
-
-impl Address {
-    fn parse(url: &str) -> Result<Self, String> {
-        let fix = || format!("write a URL such as {EXAMPLE}");
-        let hosts = url.strip_prefix("nats://").ok_or_else(fix)?;
-        let server = |host: &str| {
-            let url = url::Url::parse(&format!("nats://{}", host.trim().trim_start_matches("nats://"))).ok()?;
-            Some(format!("{}:{}", url.host_str()?, url.port().unwrap_or(4222)))
-        };
-        Ok(Self { servers: hosts.split(',').map(server).collect::<Option<_>>().ok_or_else(fix)? })
     }
 }

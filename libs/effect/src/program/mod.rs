@@ -100,7 +100,7 @@ impl ServeArguments {
         let process = Process::new(telemetry::stop_signal()?);
         let stream = stream::open(&shared.stream)?;
         if let Ok(Err(unfit @ stream::Error::Unfit(_))) =
-            tokio::time::timeout(Duration::from_secs(3), stream.inspect()).await
+            tokio::time::timeout(Duration::from_secs(6), stream.inspect()).await
         {
             return Err(unfit.into());
         }

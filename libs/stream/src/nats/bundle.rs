@@ -1,12 +1,12 @@
 //! With `sync_interval: always`, NATS syncs its disk once per message. So the envelopes that are waiting at the
 //! same moment share a message. There is no timer: a lone envelope goes at once.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
-};
+use std::sync::{Arc, Mutex};
 
-use async_nats::jetstream::{Context, message::PublishMessage};
+use async_nats::{
+    Subject,
+    jetstream::{Context, message::PublishMessage},
+};
 use bytes::Bytes;
 use envelope::{Bundle, Message};
 use tokio::sync::{Semaphore, mpsc, oneshot};
@@ -27,22 +27,35 @@ struct Waiting {
     acknowledged: oneshot::Sender<Result<(), Error>>,
 }
 
+/// Where bundles go, and how large they may be.
+#[derive(Clone)]
+pub(super) struct Target {
+    subject: Subject,
+    cap: usize,
+}
+
+impl Target {
+    pub fn new(subject: &str, max_envelope: usize) -> Self {
+        Self { subject: subject.into(), cap: max_envelope.min(MAX_BUNDLE) }
+    }
+}
+
 pub(super) struct Bundler {
     queue: mpsc::UnboundedSender<Waiting>,
-    cap: Arc<AtomicUsize>,
+    target: Arc<Mutex<Target>>,
 }
 
 impl Bundler {
-    pub fn start(jetstream: Context, subject: String) -> Self {
+    pub fn start(jetstream: Context, target: Target) -> Self {
         // Callers bound the queue: each waits for its answer, and one that gives up has its envelopes skipped.
         let (queue, waiting) = mpsc::unbounded_channel();
-        let cap = Arc::new(AtomicUsize::new(MAX_BUNDLE));
-        tokio::spawn(run(jetstream, subject, waiting, cap.clone()));
-        Self { queue, cap }
+        let target = Arc::new(Mutex::new(target));
+        tokio::spawn(run(jetstream, waiting, target.clone()));
+        Self { queue, target }
     }
 
-    pub fn set_limit(&self, max_envelope: usize) {
-        self.cap.store(max_envelope.min(MAX_BUNDLE), Relaxed);
+    pub fn aim(&self, target: Target) {
+        *self.target.lock().unwrap() = target;
     }
 
     pub async fn publish(&self, envelopes: Vec<Outgoing>) -> Result<(), Error> {
@@ -58,7 +71,7 @@ impl Bundler {
     }
 }
 
-async fn run(jetstream: Context, subject: String, mut queue: mpsc::UnboundedReceiver<Waiting>, cap: Arc<AtomicUsize>) {
+async fn run(jetstream: Context, mut queue: mpsc::UnboundedReceiver<Waiting>, target: Arc<Mutex<Target>>) {
     let slots = Arc::new(Semaphore::new(IN_FLIGHT));
     let mut left_over = None;
     loop {
@@ -72,11 +85,12 @@ async fn run(jetstream: Context, subject: String, mut queue: mpsc::UnboundedRece
         };
         let rest = std::iter::from_fn(|| queue.try_recv().ok());
         let bundle;
-        (bundle, left_over) = fill([first].into_iter().chain(rest), cap.load(Relaxed));
+        let Target { subject, cap } = target.lock().unwrap().clone();
+        (bundle, left_over) = fill([first].into_iter().chain(rest), cap);
         if bundle.is_empty() {
             continue;
         }
-        let (jetstream, subject) = (jetstream.clone(), subject.clone());
+        let jetstream = jetstream.clone();
         tokio::spawn(async move {
             let (envelopes, callers) =
                 bundle.into_iter().map(|waiting| (waiting.bytes, waiting.acknowledged)).unzip::<_, _, _, Vec<_>>();
@@ -101,7 +115,7 @@ fn fill(queue: impl Iterator<Item = Waiting>, cap: usize) -> (Vec<Waiting>, Opti
 }
 
 /// There is no `Nats-Msg-Id`: the broker would then hide duplicates and changed payloads from the inbox.
-async fn send(jetstream: &Context, subject: String, bundle: Bundle) -> Result<(), Error> {
+async fn send(jetstream: &Context, subject: Subject, bundle: Bundle) -> Result<(), Error> {
     let message = PublishMessage::build().payload(bundle.encode_to_vec().into());
     // The first wait only queues the message; the second is the acknowledgement.
     let publish = async { jetstream.send_publish(subject, message).await?.await };

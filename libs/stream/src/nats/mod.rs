@@ -21,7 +21,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use tokio::sync::OnceCell;
 
-use crate::{Backlog, Error, Extent, Outgoing, Partition, Settings, Stream, Subscription, settings::Address};
+use crate::{Backlog, Error, Extent, Outgoing, Partition, Settings, Stream, Subscription, security::Access};
 
 /// The stream's creation time can change in a restart, so it carries an ID in its metadata under this name.
 const ID: &str = "hooklatch.id";
@@ -31,7 +31,7 @@ const FRAMING: usize = 512;
 
 pub(crate) struct Nats {
     settings: Settings,
-    address: Address,
+    access: Access,
     connection: OnceCell<Connection>,
 }
 
@@ -41,8 +41,8 @@ struct Connection {
 }
 
 impl Nats {
-    pub fn new(settings: &Settings, address: Address) -> Self {
-        Self { settings: settings.clone(), address, connection: OnceCell::new() }
+    pub fn new(settings: &Settings, access: Access) -> Self {
+        Self { settings: settings.clone(), access, connection: OnceCell::new() }
     }
 
     /// Once connected, the client reconnects by itself. Meanwhile it would queue requests and send them late.
@@ -55,20 +55,43 @@ impl Nats {
     }
 
     async fn connect(&self) -> Result<Connection, Error> {
-        let options = ConnectOptions::new()
+        let mut options = ConnectOptions::new()
             .name("hooklatch")
             .ping_interval(Duration::from_secs(5))
             .connection_timeout(Duration::from_secs(2))
             .reconnect_delay_callback(|attempts| Duration::from_millis(50 * attempts.min(10) as u64));
-        let client = options.connect(&self.address.servers).await.map_err(|error| match error.kind() {
-            ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
-                Error::Unfit("NATS refused the credentials: the user, password or token is wrong or missing".into())
-            }
+        let Access { servers, tls, login, token, credentials, .. } = &self.access;
+        if let Some(tls) = tls.clone() {
+            options = tls.ca_file.into_iter().fold(options.require_tls(true), ConnectOptions::add_root_certificates);
+            options = tls
+                .client
+                .into_iter()
+                .fold(options, |options, (certificate, key)| options.add_client_certificate(certificate, key));
+        }
+        options =
+            login.iter().cloned().fold(options, |options, (user, password)| options.user_and_password(user, password));
+        options = token.iter().cloned().fold(options, ConnectOptions::token);
+        if let Some(credentials) = credentials {
+            let unreadable = |_| Error::Unfit("stream.credentials is not the text of a NATS credentials file".into());
+            options = options.credentials(&format!("{credentials}\n")).map_err(unreadable)?;
+        }
+        let client = options.connect(servers).await.map_err(|error| match error.kind() {
+            ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => Error::Unfit(
+                "NATS refused the credentials: the user, password, token or credentials file is wrong or missing"
+                    .into(),
+            ),
             _ => unavailable(error),
         })?;
         let jetstream = ContextBuilder::new().backpressure_on_inflight(false).build(client);
-        let bundler = bundle::Bundler::start(jetstream.clone(), self.settings.name.clone());
+        let bundler = bundle::Bundler::start(jetstream.clone(), bundle::Target::new(&self.settings.name, usize::MAX));
         Ok(Connection { jetstream, bundler })
+    }
+
+    fn durable(&self, consumer: &str) -> String {
+        self.settings
+            .consumer_prefix
+            .as_ref()
+            .map_or_else(|| consumer.to_owned(), |prefix| format!("{prefix}-{consumer}"))
     }
 
     async fn stream(&self) -> Result<jetstream::stream::Stream, Error> {
@@ -98,7 +121,9 @@ impl Nats {
 
         let stream_limit = usize::try_from(info.config.max_message_size).ok().filter(|limit| *limit > 0);
         let max_envelope = server.max_payload.min(stream_limit.unwrap_or(usize::MAX)).saturating_sub(FRAMING);
-        connection.bundler.set_limit(max_envelope);
+        // Someone else's stream may listen on any subject, wildcards included.
+        let subject = info.config.subjects.first().unwrap_or(&info.config.name).replace(['*', '>'], "hooklatch");
+        connection.bundler.aim(bundle::Target::new(&subject, max_envelope));
 
         let origin = info.config.first_sequence.unwrap_or(1).max(1) as i64;
         let (first, next) = (info.state.first_sequence as i64, info.state.last_sequence as i64 + 1);
@@ -114,7 +139,7 @@ impl Nats {
 #[async_trait]
 impl Stream for Nats {
     async fn provision(&self, consumers: &[String]) -> Result<Vec<String>, Error> {
-        provision::run(self, consumers).await
+        provision::run(self, &Vec::from_iter(consumers.iter().map(|consumer| self.durable(consumer)))).await
     }
 
     async fn inspect(&self) -> Result<Extent, Error> {
@@ -129,12 +154,12 @@ impl Stream for Nats {
         let stream = self.stream().await?;
         let extent = self.extent(stream.cached_info()).await?;
         let client = self.connection().await?.jetstream.client();
-        Ok(Box::new(pull::Pull::start(client, &self.consumer(&stream, consumer).await?, extent).await?))
+        Ok(Box::new(pull::Pull::start(client, &self.consumer(&stream, &self.durable(consumer)).await?, extent).await?))
     }
 
     async fn backlog(&self, consumer: &str) -> Result<Backlog, Error> {
         let stream = self.stream().await?;
-        let info = stream.consumer_info(consumer).await.map_err(unavailable)?;
+        let info = stream.consumer_info(self.durable(consumer)).await.map_err(unavailable)?;
         let messages = info.num_pending + info.num_ack_pending as u64;
         if messages == 0 {
             return Ok(Backlog::default());

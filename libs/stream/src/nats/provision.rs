@@ -92,8 +92,13 @@ async fn create(jetstream: &Context, settings: &Settings) -> Result<(), Error> {
 async fn update(jetstream: &Context, settings: &Settings, existing: &Config) -> Result<(), Error> {
     let wanted = with_settings(existing.clone(), settings);
     safety::check_stream(&wanted)?;
-    if wanted != *existing {
-        jetstream.update_stream(wanted).await.map_err(unavailable)?;
+    // Someone else's stream may not be ours to mark with an ID. Its creation time then has to serve.
+    let only_marks = Config { metadata: existing.metadata.clone(), ..wanted.clone() } == *existing;
+    if wanted != *existing
+        && let Err(error) = jetstream.update_stream(wanted).await
+        && !only_marks
+    {
+        return Err(unavailable(error));
     }
     Ok(())
 }

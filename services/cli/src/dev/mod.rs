@@ -9,7 +9,7 @@ use config::Document;
 use effect::program::require_secrets;
 use telemetry::Process;
 
-use self::servers::Servers;
+use self::servers::{Broker, Servers};
 use crate::{
     init::config_option,
     send::local_url,
@@ -22,6 +22,9 @@ pub struct Arguments {
     /// Where the private servers keep their data [default: .hooklatch beside the configuration]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
+    /// The private broker to run if there is no `stream.url`. Kafka needs Java 17 and Maven.
+    #[arg(long, value_enum, default_value = "nats")]
+    stream: Broker,
     /// Send a short story of duplicate, late and changed events, and show what happened. It needs the configuration
     /// that `init` writes.
     #[arg(long)]
@@ -40,7 +43,7 @@ impl Arguments {
         let data = self.data.clone().unwrap_or_else(|| path.with_file_name(".hooklatch"));
 
         let shutdown = telemetry::stop_signal()?;
-        let Some(prepared) = shutdown.run_until_cancelled(prepare(&mut document, &data)).await else {
+        let Some(prepared) = shutdown.run_until_cancelled(prepare(&mut document, &data, self.stream)).await else {
             return Ok(!self.exit);
         };
         let (servers, settings) = prepared?;
@@ -68,8 +71,8 @@ impl Arguments {
     }
 }
 
-async fn prepare(document: &mut Document, data: &Path) -> anyhow::Result<(Servers, Settings)> {
-    let servers = Servers::start(document, data).await?;
+async fn prepare(document: &mut Document, data: &Path, broker: Broker) -> anyhow::Result<(Servers, Settings)> {
+    let servers = Servers::start(document, data, broker).await?;
     let settings = Settings::read(document)?;
     require_secrets(document, &Service::All.tables(&settings)?)?;
     settings.migrate().await?;

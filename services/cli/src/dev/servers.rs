@@ -6,12 +6,19 @@ use std::{
 
 use anyhow::{Context, anyhow};
 use config::Document;
-use local::{Mailpit, Nats, Postgres, Tools};
+use local::{Daemon, Kafka, Mailpit, Nats, Postgres, Tools};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Broker {
+    Nats,
+    Kafka,
+}
 
 /// The private servers. Dropping this stops them.
 pub struct Servers {
     pub mailpit: Option<Mailpit>,
-    nats: Option<Nats>,
+    /// The broker's URL and processes.
+    broker: Option<(String, Vec<Daemon>)>,
     postgres: Option<Postgres>,
     url_file: PathBuf,
     _lock: File,
@@ -19,7 +26,7 @@ pub struct Servers {
 
 impl Servers {
     /// Starts a server for each URL that the document lacks, and puts that URL into it.
-    pub async fn start(document: &mut Document, data: &Path) -> anyhow::Result<Self> {
+    pub async fn start(document: &mut Document, data: &Path, broker: Broker) -> anyhow::Result<Self> {
         let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(data);
         let lock = made
             .and_then(|()| File::create(data.join("lock")))
@@ -31,15 +38,22 @@ impl Servers {
 
         let tools = Tools::from_env()?;
         let mut servers =
-            Self { mailpit: None, nats: None, postgres: None, url_file: data.join("postgres/url"), _lock: lock };
+            Self { mailpit: None, broker: None, postgres: None, url_file: data.join("postgres/url"), _lock: lock };
         if document.get(&["database", "url"]).is_none() {
             let postgres = servers.postgres.insert(Postgres::start(&tools, &data.join("postgres")).await?);
             fs::write(&servers.url_file, &postgres.url)?;
             document.set(&["database", "url"], &postgres.url);
         }
         if document.get(&["stream", "url"]).is_none() {
-            let nats = servers.nats.insert(Nats::start(&tools, &data.join("nats"), "").await?);
-            document.set(&["stream", "url"], &nats.url);
+            let (url, _) = servers.broker.insert(match broker {
+                Broker::Nats => {
+                    Nats::start(&tools, &data.join("nats"), "").await.map(|nats| (nats.url, vec![nats.daemon]))?
+                }
+                Broker::Kafka => {
+                    Kafka::start(&tools, &data.join("kafka"), 1, "", &[]).await.map(|kafka| (kafka.url, kafka.nodes))?
+                }
+            });
+            document.set(&["stream", "url"], url);
         }
         let unaddressed = mail_without_server(document);
         if !unaddressed.is_empty() {
@@ -60,7 +74,7 @@ impl Servers {
         // The URL holds a password, and this output may be a log.
         let ledgers =
             self.postgres.as_ref().map(|_| ("Ledgers", format!("psql \"$(cat {})\"", self.url_file.display())));
-        let stream = self.nats.as_ref().map(|nats| ("Stream", nats.url.clone()));
+        let stream = self.broker.as_ref().map(|(url, _)| ("Stream", url.clone()));
         [mailbox, ledgers, stream].into_iter().flatten().collect()
     }
 }

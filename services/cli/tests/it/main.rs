@@ -5,3 +5,4 @@ mod core;
 mod mail;
 mod providers;
 mod rig;
+mod streams;

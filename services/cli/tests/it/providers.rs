@@ -210,7 +210,7 @@ async fn case_30_whatever_size_gets_200_is_processed() {
 
 #[tokio::test]
 async fn case_30_what_the_broker_cannot_take_is_refused_counted_and_harms_no_other() {
-    let rig = Rig::with_broker(Broker::start_with_small_messages).await;
+    let rig = Rig::with_broker(async |folder| Broker::nats(folder, "max_payload: 1MB").await).await;
     rig.migrate(&[BILLING, MAIL]).await;
     let all = rig.serve("all").await;
     let bodies = [noise(150_000), noise(2_000_000), "x".repeat(2_000_000)]

@@ -143,7 +143,7 @@ async fn nothing_but_migrate_creates_anything() {
     let rig = Rig::unconfigured().await;
     rig.configure(&[BILLING, MAIL]);
     let all = Service::spawn(rig.command("serve all"), rig.folder.path()).await;
-    all.reports("ingress stream: the stream hooklatch-test does not exist; run `hooklatch migrate`").await;
+    all.reports(&format!("{} does not exist; run `hooklatch migrate`", rig.broker.stream)).await;
     all.reports("inbox ledger: the ledger is missing").await;
     assert_eq!(answer(all.signed("billing", "{}")).await.0, 503);
 

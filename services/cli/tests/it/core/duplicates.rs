@@ -111,6 +111,7 @@ async fn case_11_one_id_in_two_tenants_accounts_or_environments_is_two_events() 
 
     let path = rig.folder.path().join("hooklatch.toml");
     let staging = std::fs::read_to_string(&path).unwrap().replace("environment = \"test\"", "environment = 'staging'");
+    let staging = staging.replace(&rig.broker.stream, &format!("{}-staging", rig.broker.stream));
     std::fs::write(path.with_file_name("staging.toml"), &staging).unwrap();
     assert_contains(
         &rig.fail("--config staging.toml migrate").await,

@@ -14,19 +14,19 @@ async fn expect_503(all: &Service) {
 
 #[tokio::test]
 async fn case_13_without_the_broker_the_answer_is_503_and_the_services_outlive_it() {
-    let mut rig = Rig::new(&[BILLING, ACCESS, MAIL]).await;
+    let mut rig = Rig::on_own_broker(1, &[BILLING, ACCESS, MAIL]).await;
     let (all, access) = (rig.serve("all").await, rig.serve("effect access").await);
 
-    rig.broker.signal(Signal::SIGSTOP);
+    rig.broker.nodes[0].signal(Signal::SIGSTOP);
     expect_503(&all).await;
-    rig.broker.kill();
+    rig.broker.kill(0);
     expect_503(&all).await;
     assert_eq!(all.reports("ingress stream: the broker is unavailable").await, 503);
     assert_eq!(all.monitor("healthz").await.0, 200);
     assert_eq!(access.reports("claims: the broker is unavailable").await, 200, "the read API keeps its traffic");
     let born_in_the_outage = Service::spawn(rig.command("serve ingress"), rig.folder.path()).await;
 
-    rig.broker.restart().await;
+    rig.broker.restart(0).await;
     born_in_the_outage.ready().await;
     for ingress in [&all, &born_in_the_outage] {
         eventually(200, async || answer(ingress.signed("billing", invoice_paid("evt_1", "in_1"))).await.0).await;

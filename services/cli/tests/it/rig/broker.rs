@@ -1,50 +1,182 @@
-use std::path::Path;
+//! The broker under test: NATS, or with `HOOKLATCH_TEST_STREAM=kafka` Kafka. Tests differ only through this file.
 
-use async_nats::jetstream;
-use testkit::{
-    local::{Nats, Signal},
-    tools,
+use std::{path::Path, time::Duration};
+
+use async_nats::jetstream::{self, stream};
+use rdkafka::{
+    ClientConfig, Offset, TopicPartitionList,
+    admin::{AdminClient, AdminOptions, NewTopic, TopicReplication},
+    client::DefaultClientContext,
+    producer::{FutureProducer, FutureRecord},
 };
+use testkit::{
+    local::{Daemon, Kafka, Nats, Signal, free_port},
+    tools, until,
+};
+use tokio::sync::OnceCell;
 
-const STREAM: &str = "hooklatch-test";
+pub fn is_kafka() -> bool {
+    match std::env::var("HOOKLATCH_TEST_STREAM").as_deref() {
+        Ok("kafka") => true,
+        Ok("nats") | Err(_) => false,
+        Ok(other) => panic!("HOOKLATCH_TEST_STREAM={other}"),
+    }
+}
 
-pub struct Broker(Nats);
+pub struct Broker {
+    pub url: String,
+    pub stream: String,
+    pub nodes: Vec<Daemon>,
+}
 
 impl Broker {
-    pub async fn start(folder: &Path) -> Self {
-        Self(Nats::start(&tools(), folder, "").await.unwrap())
+    /// Kafka takes seconds to start, so tests that leave it running share one, each with a topic of its own.
+    pub async fn shared(folder: &Path) -> Self {
+        static KAFKA: OnceCell<Kafka> = OnceCell::const_new();
+        if !is_kafka() {
+            return Self::own(folder, 1).await;
+        }
+        let start = async || {
+            let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("kafka");
+            let _ = std::fs::remove_dir_all(&folder);
+            Kafka::start(&tools(), &folder, 1, "", &[]).await.unwrap()
+        };
+        Self::new(KAFKA.get_or_init(start).await.url.clone(), Vec::new())
     }
 
-    /// With the limit that the broker has out of the box, about 1 MiB.
-    pub async fn start_with_small_messages(folder: &Path) -> Self {
-        Self(Nats::start(&tools(), folder, "max_payload: 1MB").await.unwrap())
+    pub async fn own(folder: &Path, size: usize) -> Self {
+        if is_kafka() {
+            let kafka = Kafka::start(&tools(), folder, size, "", &[]).await.unwrap();
+            return Self::new(kafka.url, kafka.nodes);
+        }
+        if size == 1 {
+            return Self::nats(folder, "").await;
+        }
+        let ports = Vec::from_iter((0..size).map(|_| free_port()));
+        let routes = Vec::from_iter(ports.iter().map(|port| format!("nats://127.0.0.1:{port}"))).join(",");
+        let (mut urls, mut nodes) = (Vec::new(), Vec::new());
+        for port in ports {
+            let cluster =
+                format!("server_name: n{port}\ncluster {{ name: test, listen: 127.0.0.1:{port}, routes: [{routes}] }}");
+            let node = Nats::start(&tools(), &folder.join(port.to_string()), &cluster).await.unwrap();
+            urls.push(node.url);
+            nodes.push(node.daemon);
+        }
+        let broker = Self::new(urls.join(","), nodes);
+        let probe = stream::Config { name: "probe".into(), num_replicas: size, ..Default::default() };
+        until(async || broker.jetstream().await.create_stream(probe.clone()).await.is_ok(), |is_made| *is_made).await;
+        broker
+    }
+
+    pub async fn nats(folder: &Path, settings: &str) -> Self {
+        let nats = Nats::start(&tools(), folder, settings).await.unwrap();
+        Self::new(nats.url, vec![nats.daemon])
+    }
+
+    pub fn new(url: String, nodes: Vec<Daemon>) -> Self {
+        Self { url, nodes, stream: format!("stream-{}", rand::random::<u32>()) }
     }
 
     pub fn url(&self) -> String {
-        self.0.url.clone()
+        self.url.clone()
     }
 
     /// The lines that this broker needs at the top of a configuration.
     pub fn settings(&self) -> String {
-        "stream.takeover = '2s'".into()
+        format!("stream.name = '{}'\nstream.takeover = '3s'", self.stream)
     }
 
-    pub fn signal(&mut self, signal: Signal) {
-        self.0.daemon.signal(signal);
+    pub fn kill(&mut self, node: usize) {
+        self.nodes[node].end(Signal::SIGKILL);
     }
 
-    pub fn kill(&mut self) {
-        self.0.daemon.end(Signal::SIGKILL);
+    pub async fn restart(&mut self, node: usize) {
+        self.nodes[node].start_until(if is_kafka() { Kafka::READY } else { Nats::READY }).await.unwrap();
     }
 
-    pub async fn restart(&mut self) {
-        self.0.restart().await.unwrap();
+    pub async fn jetstream(&self) -> jetstream::Context {
+        jetstream::new(async_nats::connect(Vec::from_iter(self.url.split(','))).await.unwrap())
+    }
+
+    pub fn kafka<T: rdkafka::config::FromClientConfig>(&self) -> T {
+        ClientConfig::new().set("bootstrap.servers", &self.url["kafka://".len()..]).create().unwrap()
+    }
+
+    fn admin(&self) -> (AdminClient<DefaultClientContext>, AdminOptions) {
+        (self.kafka(), AdminOptions::new().operation_timeout(Some(Duration::from_secs(30))))
     }
 
     pub async fn delete_consumer(&self, name: &str) {
-        jetstream::new(async_nats::connect(&self.0.url).await.unwrap())
-            .delete_consumer_from_stream(name, STREAM)
-            .await
-            .unwrap();
+        if is_kafka() {
+            let ((admin, options), group) = (self.admin(), format!("{}.{name}", self.stream));
+            until(async || admin.delete_groups(&[&group], &options).await.unwrap().remove(0), Result::is_ok)
+                .await
+                .unwrap();
+        } else {
+            self.jetstream().await.delete_consumer_from_stream(name, &self.stream).await.unwrap();
+        }
+    }
+
+    pub async fn delete_stream(&self) {
+        if is_kafka() {
+            let (admin, options) = self.admin();
+            admin.delete_topics(&[&self.stream], &options).await.unwrap().remove(0).unwrap();
+        } else {
+            self.jetstream().await.delete_stream(&self.stream).await.unwrap();
+        }
+    }
+
+    /// As another team would, with the broker's own defaults, or in a way that loses events.
+    pub async fn create_stream(&self, lossy: bool) {
+        if is_kafka() {
+            let topic = NewTopic::new(&self.stream, 2, TopicReplication::Fixed(1)).set("segment.ms", "3600000");
+            let ((admin, options), topic) =
+                (self.admin(), topic.set("cleanup.policy", if lossy { "compact" } else { "delete" }));
+            until(async || admin.create_topics([&topic], &options).await.unwrap().remove(0), Result::is_ok)
+                .await
+                .unwrap();
+        } else {
+            let storage = if lossy { stream::StorageType::Memory } else { stream::StorageType::File };
+            let config = stream::Config {
+                name: self.stream.clone(),
+                subjects: vec!["theirs.>".into()],
+                storage,
+                ..Default::default()
+            };
+            self.jetstream().await.create_stream(config).await.unwrap();
+        }
+    }
+
+    /// Removes every message, the way the end of retention does.
+    pub async fn expire(&self, partitions: usize) {
+        if is_kafka() {
+            let ((admin, options), mut all) = (self.admin(), TopicPartitionList::new());
+            all.add_partition_range(&self.stream, 0, partitions as i32 - 1);
+            all.set_all_offsets(Offset::End).unwrap();
+            admin.delete_records(&all, &options).await.unwrap();
+        } else {
+            let jetstream = self.jetstream().await;
+            let config = jetstream.get_stream(&self.stream).await.unwrap().cached_info().config.clone();
+            let brief = Duration::from_millis(100);
+            jetstream
+                .update_stream(stream::Config { max_age: brief, duplicate_window: brief, ..config.clone() })
+                .await
+                .unwrap();
+            testkit::eventually(0, async || {
+                jetstream.get_stream(&self.stream).await.unwrap().cached_info().state.messages
+            })
+            .await;
+            jetstream.update_stream(config).await.unwrap();
+        }
+    }
+
+    /// Puts bytes on the stream as one message, past hooklatch.
+    pub async fn publish_raw(&self, bytes: &'static [u8]) {
+        if is_kafka() {
+            let record = FutureRecord::<(), _>::to(&self.stream).payload(bytes);
+            self.kafka::<FutureProducer>().send(record, Duration::ZERO).await.unwrap();
+        } else {
+            self.jetstream().await.publish(self.stream.clone(), bytes.into()).await.unwrap().await.unwrap();
+        }
     }
 }

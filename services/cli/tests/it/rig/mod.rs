@@ -1,6 +1,6 @@
 //! One test's own servers, configuration and processes.
 
-mod broker;
+pub mod broker;
 pub mod receiver;
 mod service;
 pub mod stripe;
@@ -99,7 +99,14 @@ impl Rig {
     }
 
     pub async fn unconfigured() -> Self {
-        Self::with_broker(Broker::start).await
+        Self::with_broker(async |folder| Broker::shared(folder).await).await
+    }
+
+    /// For a test that stops its broker.
+    pub async fn on_own_broker(nodes: usize, parts: &[&str]) -> Self {
+        let rig = Self::with_broker(async |folder| Broker::own(folder, nodes).await).await;
+        rig.migrate(parts).await;
+        rig
     }
 
     pub async fn with_broker(start: impl AsyncFnOnce(&Path) -> Broker) -> Self {

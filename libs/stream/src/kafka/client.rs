@@ -1,0 +1,205 @@
+//! librdkafka's clients, and the properties that keep each from losing events.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use config::{Fault, Hidden, Secret, Section};
+use rdkafka::{
+    ClientConfig, ClientContext,
+    admin::AdminClient,
+    config::{FromClientConfigAndContext, RDKafkaLogLevel},
+    consumer::{BaseConsumer, ConsumerContext, StreamConsumer},
+    error::{KafkaError, RDKafkaErrorCode},
+    producer::FutureProducer,
+};
+
+use super::MAX_RECORD;
+use crate::{Error, Settings, security::Access};
+
+/// The promises rest on these, so `stream.kafka` may not change them.
+const PRODUCER: [(&str, &str); 4] = [
+    ("acks", "all"),
+    ("enable.idempotence", "true"),
+    // Inside ingress's deadline, so that nothing waits in a queue after its sender was told 503.
+    ("message.timeout.ms", "2400"),
+    ("allow.auto.create.topics", "false"),
+];
+const MEMBER: [(&str, &str); 6] = [
+    // An offset is stored only once the ledger has committed, and then committed in the background.
+    ("enable.auto.offset.store", "false"),
+    ("enable.auto.commit", "true"),
+    ("auto.offset.reset", "earliest"),
+    ("partition.assignment.strategy", "cooperative-sticky"),
+    ("group.protocol", "classic"),
+    ("enable.partition.eof", "false"),
+];
+/// Other names for those, and what hooklatch derives or cannot work with.
+const ALSO_FIXED: [&str; 10] = [
+    "request.required.acks",
+    "delivery.timeout.ms",
+    "delivery.report.only.error",
+    "auto.commit.enable",
+    "transactional.id",
+    "group.id",
+    "group.instance.id",
+    "bootstrap.servers",
+    "metadata.broker.list",
+    "message.max.bytes",
+];
+
+/// Reads `[stream.kafka]`. A name with dots may be written with quotes or without.
+pub(crate) fn read_properties(table: &Section, prefix: &str) -> Vec<(String, Secret)> {
+    let mut properties = Vec::new();
+    for key in table.keys() {
+        let name = format!("{prefix}{key}");
+        if table.is_group(key) {
+            properties.extend(read_properties(&table.section(key), &format!("{name}.")));
+            continue;
+        }
+        let plain = name.strip_prefix("topic.").unwrap_or(&name);
+        if ALSO_FIXED.contains(&plain) || PRODUCER.iter().chain(&MEMBER).any(|(fixed, _)| *fixed == plain) {
+            table.fault(key, "hooklatch's promises depend on this property", "remove it");
+        }
+        let property = name.clone();
+        let check = move |value: &str| match ClientConfig::new().set(&property, value).create_native_config() {
+            Ok(_) => Hidden::parse(value),
+            Err(_) => Err("check the name and the value against librdkafka's CONFIGURATION.md".to_owned()),
+        };
+        properties.extend(table.scalar_secret(key, check).map(|value| (name, value)));
+    }
+    properties
+}
+
+/// librdkafka answers "timed out" to a call that failed for a wrong password, and tells the cause only here.
+#[derive(Clone, Default)]
+pub(super) struct Context(Arc<Mutex<Option<(Instant, RDKafkaErrorCode, String)>>>);
+
+impl ClientContext for Context {
+    fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        if let Some(code) = error.rdkafka_error_code().filter(|code| *code != RDKafkaErrorCode::AllBrokersDown) {
+            // Its ending gives timings, which would make each report of one problem look like a new problem.
+            let reason = reason.split(" (after ").next().unwrap_or_default();
+            *self.0.lock().unwrap() = Some((Instant::now(), code, reason.to_owned()));
+        }
+    }
+}
+
+impl ConsumerContext for Context {}
+
+pub(super) struct Clients {
+    common: ClientConfig,
+    extra: Vec<(String, Hidden)>,
+    takeover: Duration,
+    context: Context,
+}
+
+impl Clients {
+    pub fn new(settings: &Settings, access: Access) -> Result<Self, Fault> {
+        let mut common = ClientConfig::new();
+        common.set("bootstrap.servers", access.servers.join(",")).set("client.id", "hooklatch");
+        common
+            .set("reconnect.backoff.max.ms", "1000")
+            .set("socket.keepalive.enable", "true")
+            .set("enable.metrics.push", "false");
+        let transport = if access.tls.is_some() { "ssl" } else { "plaintext" };
+        common.set("security.protocol", format!("{}{transport}", if access.login.is_some() { "sasl_" } else { "" }));
+        if let Some((user, password)) = access.login {
+            common.set("sasl.mechanism", access.sasl).set("sasl.username", user).set("sasl.password", password);
+        }
+        if let Some(tls) = access.tls {
+            let (certificate, key) = tls.client.unzip();
+            for (name, path) in
+                [("ssl.ca.location", tls.ca_file), ("ssl.certificate.location", certificate), ("ssl.key.location", key)]
+            {
+                common.extend(path.map(|path| (name.to_owned(), path.display().to_string())));
+            }
+        }
+        let extra = settings
+            .kafka
+            .iter()
+            .map(|(name, value)| Ok((name.clone(), value.resolve()?)))
+            .collect::<Result<_, Fault>>()?;
+        Ok(Self { common, extra, takeover: settings.takeover, context: Context::default() })
+    }
+
+    pub fn producer(&self) -> Result<FutureProducer<Context>, Error> {
+        let defaults = [
+            ("message.max.bytes", &*MAX_RECORD.to_string()),
+            // As Java's clients do, so that every tool agrees on a key's partition.
+            ("partitioner", "murmur2_random"),
+            ("compression.type", "lz4"),
+            ("linger.ms", "1"),
+            ("queue.buffering.max.kbytes", "131072"),
+        ];
+        self.create(&defaults, &PRODUCER)
+    }
+
+    pub fn member(&self, group: &str) -> Result<StreamConsumer<Context>, Error> {
+        let milliseconds = self.takeover.as_millis();
+        let defaults = [
+            ("group.id", group),
+            ("session.timeout.ms", &milliseconds.to_string()),
+            ("heartbeat.interval.ms", &(milliseconds / 10).to_string()),
+            ("auto.commit.interval.ms", "250"),
+            ("queued.max.messages.kbytes", "16384"),
+            // By default a full queue stops fetching for a whole second, which a fast consumer would spend idle.
+            ("fetch.queue.backoff.ms", "10"),
+        ];
+        self.create(&defaults, &MEMBER)
+    }
+
+    /// Reads a group's offsets and single records, without joining it.
+    pub fn observer(&self, group: &str) -> Result<BaseConsumer<Context>, Error> {
+        let fixed =
+            [("enable.auto.commit", "false"), ("max.partition.fetch.bytes", "1024"), ("queued.min.messages", "1")];
+        self.create(&[("group.id", group), ("auto.offset.reset", "earliest"), ("fetch.queue.backoff.ms", "50")], &fixed)
+    }
+
+    pub fn admin(&self) -> Result<AdminClient<Context>, Error> {
+        self.create(&[], &[])
+    }
+
+    fn create<T: FromClientConfigAndContext<Context>>(
+        &self,
+        defaults: &[(&str, &str)],
+        fixed: &[(&str, &str)],
+    ) -> Result<T, Error> {
+        let mut config = self.common.clone();
+        let extra = self.extra.iter().map(|(name, value)| (name.as_str(), value.expose()));
+        config.extend(
+            defaults
+                .iter()
+                .copied()
+                .chain(extra)
+                .chain(fixed.iter().copied())
+                .map(|(name, value)| (name.into(), value.into())),
+        );
+        config.create_with_context(self.context.clone()).map_err(|error| match error {
+            // Its own text would give the value, which may be a password.
+            KafkaError::ClientConfig(_, _, name, _) => Error::Unfit(format!("librdkafka refused the property {name}")),
+            error => Error::Unfit(error.to_string()),
+        })
+    }
+
+    pub fn explain(&self, code: Option<RDKafkaErrorCode>, topic: &str, text: &str) -> Error {
+        use RDKafkaErrorCode::*;
+        let recent = self.context.0.lock().unwrap().clone().filter(|(at, ..)| at.elapsed() < Duration::from_secs(35));
+        match (code, recent) {
+            (Some(UnknownTopicOrPartition | UnknownTopic), _) => Error::Missing(format!("the topic {topic}")),
+            (Some(TopicAuthorizationFailed | GroupAuthorizationFailed | ClusterAuthorizationFailed), _) => {
+                Error::Unfit(format!(
+                    "Kafka's ACLs do not allow this ({text}); see docs/streams.md for those that are needed"
+                ))
+            }
+            (_, Some((_, Authentication, reason))) => Error::Unfit(format!(
+                "Kafka refused the credentials: the user, password or `stream.sasl` is wrong ({reason})"
+            )),
+            (_, Some((_, _, reason))) => Error::Unavailable(format!("{text}; last from the connection: {reason}")),
+            _ => Error::Unavailable(text.to_owned()),
+        }
+    }
+}

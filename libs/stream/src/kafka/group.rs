@@ -1,0 +1,103 @@
+//! One member of a consumer group. The ledger, not the assignment, keeps two members from acting twice.
+
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use envelope::{Batch, Position, Span};
+use futures_util::FutureExt;
+use jiff::Timestamp;
+use rdkafka::{
+    Message,
+    consumer::{Consumer, StreamConsumer},
+    error::{KafkaError, RDKafkaErrorCode},
+    message::BorrowedMessage,
+};
+use tokio::time::timeout;
+
+use super::{Kafka, client::Context};
+use crate::{Error, Subscription};
+
+/// If the topic were made again under a member, it would go on at its old offsets and pass over new records.
+const RECHECK_TOPIC: Duration = Duration::from_secs(1);
+
+pub(super) struct Member {
+    kafka: Kafka,
+    consumer: StreamConsumer<Context>,
+    topic_id: String,
+    checked_at: Instant,
+    /// Received, but not yet given out.
+    batch: Batch,
+    unacknowledged: Vec<Span>,
+}
+
+impl Member {
+    pub fn join(kafka: Kafka, group: &str, topic_id: String) -> Result<Self, Error> {
+        let consumer = kafka.0.clients.member(group)?;
+        consumer.subscribe(&[kafka.topic()]).map_err(|error| kafka.failure(error))?;
+        Ok(Self {
+            kafka,
+            consumer,
+            batch: Batch::new(&topic_id),
+            topic_id,
+            checked_at: Instant::now(),
+            unacknowledged: Vec::new(),
+        })
+    }
+
+    async fn receive(&mut self) -> Result<(), Error> {
+        let mut next = timeout(RECHECK_TOPIC, self.consumer.recv()).await.ok();
+        while let Some(received) = next {
+            match received {
+                Ok(record) => add(&mut self.batch, &record),
+                // librdkafka gets over the loss of a broker by itself.
+                Err(KafkaError::MessageConsumption(
+                    RDKafkaErrorCode::BrokerTransportFailure | RDKafkaErrorCode::AllBrokersDown,
+                )) => {}
+                Err(error) => return Err(self.kafka.failure(error)),
+            }
+            next = (!self.batch.is_full()).then(|| self.consumer.recv().now_or_never()).flatten();
+        }
+        Ok(())
+    }
+}
+
+fn add(batch: &mut Batch, record: &BorrowedMessage) {
+    let stored_at =
+        record.timestamp().to_millis().and_then(|time| Timestamp::from_millisecond(time).ok()).unwrap_or_default();
+    let position = Position { partition: record.partition(), offset: record.offset(), stored_at };
+    batch.push(position, Bytes::copy_from_slice(record.payload().unwrap_or_default()));
+}
+
+#[async_trait]
+impl Subscription for Member {
+    async fn next(&mut self) -> Result<Batch, Error> {
+        loop {
+            if self.batch.spans.is_empty() {
+                self.receive().await?;
+            }
+            if self.checked_at.elapsed() >= RECHECK_TOPIC {
+                if self.kafka.describe().await?.0 != self.topic_id {
+                    return Err(Error::Unavailable("the topic was made again".into()));
+                }
+                self.checked_at = Instant::now();
+            }
+            if !self.batch.spans.is_empty() {
+                self.unacknowledged.clone_from(&self.batch.spans);
+                return Ok(std::mem::replace(&mut self.batch, Batch::new(&self.topic_id)));
+            }
+        }
+    }
+
+    async fn acknowledge(&mut self) {
+        for span in self.unacknowledged.drain(..) {
+            // This adds the 1 itself. It fails for a partition that has gone to another member, who reads it again.
+            let _ = self.consumer.store_offset(self.kafka.topic(), span.partition, span.last);
+        }
+    }
+
+    async fn close(self: Box<Self>) {
+        // Dropping commits the stored offsets and leaves the group. Without a broker it blocks for long.
+        let _ = timeout(Duration::from_secs(3), tokio::task::spawn_blocking(move || drop(self))).await;
+    }
+}

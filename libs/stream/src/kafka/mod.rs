@@ -1,0 +1,174 @@
+//! Kafka. Each envelope is one record with the event key as its key, and each consumer is one group.
+
+mod admin;
+mod backlog;
+mod client;
+mod describe;
+mod group;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use async_trait::async_trait;
+use futures_util::future::try_join_all;
+use rdkafka::{
+    error::KafkaError,
+    producer::{FutureProducer, FutureRecord, Producer},
+};
+
+pub(crate) use self::client::read_properties;
+use self::client::{Clients, Context};
+use crate::{Backlog, Error, Extent, Outgoing, Partition, Settings, Stream, Subscription, security::Access};
+
+/// For each question to the cluster.
+const PATIENCE: Duration = Duration::from_secs(4);
+
+/// Reading a topic's settings takes a connection of its own, so it is done less often than the rest.
+const RECHECK_SETTINGS: Duration = Duration::from_secs(30);
+
+/// Room in a batch for its header and the record's.
+const FRAMING: usize = 512;
+
+/// Incompressible bodies of the largest size fit.
+const MAX_RECORD: usize = envelope::MAX_BODY + (1 << 20);
+
+#[derive(Clone)]
+pub(crate) struct Kafka(Arc<Shared>);
+
+struct Shared {
+    settings: Settings,
+    clients: Clients,
+    /// It also asks the questions, since it is the one client that every process has.
+    producer: Mutex<Option<FutureProducer<Context>>>,
+    /// When the settings of the topic with this ID last passed, and its limit on an envelope.
+    checked: Mutex<Option<(String, Instant, usize)>>,
+    observers: Mutex<HashMap<String, Arc<backlog::Observer>>>,
+}
+
+impl Kafka {
+    pub fn new(settings: &Settings, access: Access) -> Result<Self, config::Fault> {
+        let clients = Clients::new(settings, access)?;
+        let (producer, checked, observers) = Default::default();
+        Ok(Self(Arc::new(Shared { settings: settings.clone(), clients, producer, checked, observers })))
+    }
+
+    fn topic(&self) -> &str {
+        &self.0.settings.name
+    }
+
+    fn group(&self, consumer: &str) -> String {
+        format!("{}.{consumer}", self.0.settings.consumer_prefix.as_deref().unwrap_or(self.topic()))
+    }
+
+    fn producer(&self) -> Result<FutureProducer<Context>, Error> {
+        let mut slot = self.0.producer.lock().unwrap();
+        // After a fatal error, an idempotent producer refuses everything.
+        let usable = slot.take().filter(|producer| producer.client().fatal_error().is_none());
+        Ok(slot.insert(usable.map_or_else(|| self.0.clients.producer(), Ok)?).clone())
+    }
+
+    /// Runs librdkafka's blocking calls off the runtime's threads.
+    async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(
+            &Self,
+            &rdkafka::client::Client<rdkafka::producer::future_producer::FutureProducerContext<Context>>,
+        ) -> Result<T, Error>
+        + Send
+        + 'static,
+    ) -> Result<T, Error> {
+        let (kafka, producer) = (self.clone(), self.producer()?);
+        let answer = tokio::task::spawn_blocking(move || question(&kafka, producer.client())).await;
+        answer.unwrap_or_else(|error| Err(Error::Unavailable(error.to_string())))
+    }
+
+    fn failure(&self, error: KafkaError) -> Error {
+        let code = if let KafkaError::AdminOp(code) = error { Some(code) } else { error.rdkafka_error_code() };
+        self.0.clients.explain(code, self.topic(), &error.to_string())
+    }
+
+    /// The topic's ID, which is new when the topic is, and its number of partitions.
+    async fn describe(&self) -> Result<(String, i32), Error> {
+        self.ask(|kafka, client| match describe::topic(client.native_client(), kafka.topic(), PATIENCE) {
+            Ok((0, _)) => Err(Error::Unfit(
+                "this Kafka has no topic IDs, so a lost topic could go unnoticed; upgrade to 2.8 or later".into(),
+            )),
+            Ok((id, partitions)) => Ok((format!("{id:032x}"), partitions)),
+            Err(code) => Err(kafka.failure(KafkaError::AdminOp(code))),
+        })
+        .await
+    }
+
+    async fn partitions(&self, count: i32) -> Result<Vec<Partition>, Error> {
+        self.ask(move |kafka, client| {
+            let partition = |number| {
+                let (first, next) =
+                    client.fetch_watermarks(kafka.topic(), number, PATIENCE).map_err(|error| kafka.failure(error))?;
+                Ok(Partition { number, origin: 0, first, next })
+            };
+            (0..count).map(partition).collect()
+        })
+        .await
+    }
+
+    async fn max_envelope(&self, topic_id: &str) -> Result<usize, Error> {
+        let checked = self.0.checked.lock().unwrap().clone();
+        if let Some((_, _, limit)) = checked.filter(|(id, at, _)| id == topic_id && at.elapsed() < RECHECK_SETTINGS) {
+            return Ok(limit);
+        }
+        let limit = admin::check(self).await?.min(MAX_RECORD).saturating_sub(FRAMING);
+        *self.0.checked.lock().unwrap() = Some((topic_id.to_owned(), Instant::now(), limit));
+        Ok(limit)
+    }
+}
+
+#[async_trait]
+impl Stream for Kafka {
+    /// Groups need no creating: one that has no offsets starts at the beginning.
+    async fn provision(&self, _: &[String]) -> Result<Vec<String>, Error> {
+        admin::provision(self).await
+    }
+
+    async fn inspect(&self) -> Result<Extent, Error> {
+        let (stream_id, count) = self.describe().await?;
+        let (max_envelope, partitions) = (self.max_envelope(&stream_id).await?, self.partitions(count).await?);
+        let has_history = partitions.iter().any(|partition| partition.next > 0);
+        Ok(Extent { stream_id, partitions, max_envelope, has_history })
+    }
+
+    async fn publish(&self, envelopes: Vec<Outgoing>) -> Result<(), Error> {
+        let producer = self.producer()?;
+        let send = |Outgoing { key, bytes }| {
+            let producer = &producer;
+            async move {
+                // As text, so that Kafka's own tools can show it. A full queue fails at once.
+                let key = key.to_string();
+                let record = FutureRecord::to(self.topic()).key(&key).payload(&bytes[..]);
+                producer.send(record, Duration::ZERO).await.map_err(|(error, _)| self.failure(error))
+            }
+        };
+        try_join_all(envelopes.into_iter().map(send)).await.map(drop)
+    }
+
+    async fn subscribe(&self, consumer: &str) -> Result<Box<dyn Subscription>, Error> {
+        let (topic_id, _) = self.describe().await?;
+        self.max_envelope(&topic_id).await?;
+        Ok(Box::new(group::Member::join(self.clone(), &self.group(consumer), topic_id)?))
+    }
+
+    async fn backlog(&self, consumer: &str) -> Result<Backlog, Error> {
+        let partitions = self.partitions(self.describe().await?.1).await?;
+        let observer = match self.0.observers.lock().unwrap().entry(self.group(consumer)) {
+            std::collections::hash_map::Entry::Occupied(known) => known.get().clone(),
+            std::collections::hash_map::Entry::Vacant(new) => {
+                let observer = backlog::Observer::new(self.0.clients.observer(new.key())?);
+                new.insert(Arc::new(observer)).clone()
+            }
+        };
+        self.ask(move |kafka, _| observer.backlog(kafka.topic(), &partitions).map_err(|error| kafka.failure(error)))
+            .await
+    }
+}

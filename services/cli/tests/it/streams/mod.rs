@@ -1,0 +1,7 @@
+//! The stream itself, on every broker.
+
+mod conformance;
+mod failures;
+mod losses;
+mod security;
+mod set_up;
