@@ -20,15 +20,19 @@ demo: tools build ## The same story on fresh data and free ports; fails if the o
 test: tools ## Run the tests, which start their own servers
 	cargo test --locked --workspace
 
-test-all: test ## Also run the core and stream tests on Kafka, which needs Java 17 and Maven
-	@scripts/tools.sh .tools kafka
+test-all: test ## Also test on Kafka (Java 17, Maven), the Python example and a generated effect
+	@scripts/tools.sh .tools kafka python
+	cargo test --locked --workspace --test it -- --ignored
 	HOOKLATCH_TEST_STREAM=kafka cargo test --locked --workspace --test it -- core:: streams::
 
-lint: ## Check formatting, and run clippy and ShellCheck
-	@scripts/tools.sh .tools rust shellcheck
+lint: ## Check formatting, and run the linters
+	@scripts/tools.sh .tools rust shellcheck python
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	.tools/bin/shellcheck .ci/run scripts/*.sh
+	.tools/python/bin/ruff check --no-cache --line-length 120 examples
+	.tools/python/bin/ruff format --no-cache --line-length 120 --check examples/python-receiver
+	.tools/python/bin/mypy --strict --cache-dir .tools/mypy examples/python-receiver
 
 tools: ## Put PostgreSQL, NATS and Mailpit in .tools/bin, and Kafka where there is Maven
 	@scripts/tools.sh .tools rust postgres nats mailpit $(if $(and $(filter tools,$(MAKECMDGOALS)),$(shell command -v mvn)),kafka)

@@ -13,6 +13,9 @@ POSTGRES_OLDEST=14
 MAILPIT_VERSION=1.29.5
 MAILPIT_OLDEST=1.22
 KAFKA_VERSION=4.1.1
+RUFF_VERSION=0.17.8
+MYPY_VERSION=2.5.0
+JAEGER_VERSION=1.75.0
 SHELLCHECK_VERSION=0.11.0
 
 mkdir -p "${1:?usage: tools.sh DIR NAME...}/bin"
@@ -154,6 +157,26 @@ POM
   # These options favour a quick start over peak speed.
   printf '#!/bin/sh\nexec java -Xmx512m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -cp "%s/kafka/*" "$@"\n' "$dir" >"$bin/kafka-java"
   chmod +x "$bin/kafka-java"
+}
+
+# For the example receiver, and for checking it.
+get_python() {
+  local packages=("ruff==$RUFF_VERSION" "mypy==$MYPY_VERSION" -r "$(dirname "$0")/../examples/python-receiver/requirements.txt")
+  [ -x "$dir/python/bin/pip" ] || python3 -m venv "$dir/python" || { from_apt python3-venv && python3 -m venv "$dir/python"; } ||
+    fail "Python 3 is missing. Install it: sudo apt-get install python3-venv."
+  "$dir/python/bin/pip" install --quiet --disable-pip-version-check "${packages[@]}" >&2
+}
+
+# Jaeger 2, built from its module. That has no web interface but a placeholder, so a release on PATH comes first.
+get_jaeger() {
+  [ -x "$bin/jaeger" ] && return
+  have jaeger && ln -sf "$(command -v jaeger)" "$bin/" && return
+  have go || fail "Jaeger is missing. Install Go (https://go.dev/dl), or put Jaeger 2 on PATH."
+  say "building Jaeger $JAEGER_VERSION (several minutes, once)"
+  rm -rf "$dir/jaeger" && mkdir "$dir/jaeger"
+  # Its go.mod has a `replace`, which `go install` refuses.
+  (cd "$dir/jaeger" && go mod init tools && go get -tool "github.com/jaegertracing/jaeger/cmd/jaeger@v$JAEGER_VERSION" &&
+    go build -gcflags=all='-N -l' -ldflags=-w -o "$bin/jaeger" github.com/jaegertracing/jaeger/cmd/jaeger) 2>&1 | sed '/^go: /d' >&2
 }
 
 get_shellcheck() {

@@ -30,6 +30,8 @@ pub(crate) struct Reading {
     pub faults: Vec<Fault>,
     /// By table: the keys that it has, and those that were asked for.
     pub tables: BTreeMap<String, (Vec<String>, BTreeSet<String>)>,
+    /// By key, the text of each file that stands in for a value.
+    pub included: BTreeMap<String, String>,
     pub secrets: Vec<(String, TrySecret)>,
 }
 

@@ -64,7 +64,7 @@ impl<'a> Section<'a> {
 
     /// The names in an optional list, such as `retired_sources`.
     pub fn names(&self, key: &str) -> Vec<String> {
-        if self.value(key).and_then(Value::as_array).is_some_and(Vec::is_empty) {
+        if self.is_empty_list(key) {
             return Vec::new();
         }
         self.optional::<Vec<Name>>(key).into_iter().flatten().map(|name| name.0).collect()

@@ -29,6 +29,10 @@ impl<'a> Section<'a> {
         self.value(key).is_some()
     }
 
+    pub fn is_empty_list(&self, key: &str) -> bool {
+        self.value(key).and_then(Value::as_array).is_some_and(Vec::is_empty)
+    }
+
     pub fn optional<T: Setting>(&self, key: &str) -> Option<T> {
         let value = self.value(key)?;
         let setting = T::from_toml(value);
@@ -73,6 +77,25 @@ impl<'a> Section<'a> {
         self.optional::<String>(key).map(|path| self.document.folder().join(path))
     }
 
+    /// Text that is given outright or as `{ file = "path" }`. The file then counts as part of the configuration.
+    pub fn text_or_file(&self, key: &str) -> Option<String> {
+        if !self.value(key)?.is_table() {
+            return self.optional(key);
+        }
+        let table = self.section(key);
+        let path = self.document.folder().join(table.required::<String>("file", "\"receipt.txt\"")?);
+        let unreadable = |error| {
+            self.fault(key, format_args!("{} cannot be read: {error}", path.display()), "put the text there, as UTF-8")
+        };
+        let text = std::fs::read_to_string(&path)
+            .map_err(unreadable)
+            .ok()?
+            .trim_start_matches('\u{feff}')
+            .replace("\r\n", "\n");
+        self.document.reading.borrow_mut().included.insert(table.path, text.clone());
+        Some(text)
+    }
+
     /// A table under this one. It is empty if the file has none.
     pub fn section(&self, key: &str) -> Section<'a> {
         let value = self.value(key);
@@ -105,9 +128,11 @@ impl<'a> Section<'a> {
         self.keys().for_each(|key| _ = self.value(key));
     }
 
-    /// The table in a form that does not depend on layout or on the order of keys.
+    /// The table in a form that does not depend on layout or on the order of keys, with the files read for it.
     pub fn canonical(&self) -> String {
-        canonical(&self.table.clone().into())
+        let reading = self.document.reading.borrow();
+        let included = reading.included.iter().filter(|(key, _)| key.starts_with(&join(&self.path, "")));
+        included.fold(canonical(&self.table.clone().into()), |all, (_, text)| format!("{all}{text:?}"))
     }
 
     pub fn fault(&self, key: &str, problem: impl Display, fix: impl Display) {

@@ -1,14 +1,18 @@
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::SeqCst},
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
 };
 
 use envelope::Key;
 use ledger::{
     Ledger,
-    effect::{Action, Outcome, actions},
+    effect::{Action, Lead, Outcome, actions},
 };
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use uuid::Uuid;
 
 /// One try of an action.
@@ -22,6 +26,10 @@ pub struct Attempt<Input> {
     pub resource: Option<Key>,
     /// The parts of the resource for which this action has the newest values. It must leave the others alone.
     pub parts: Vec<String>,
+    /// The newest value of each part, if the action asked to [keep](crate::Action::keep) them.
+    pub kept: BTreeMap<String, Value>,
+    /// Whether an earlier attempt may have had its effect.
+    pub in_doubt: bool,
     /// Counted from 1.
     pub number: u32,
     pub(crate) lease: Option<Lease>,
@@ -59,7 +67,7 @@ impl<Input> Attempt<Input> {
 pub(crate) type Raw = Attempt<String>;
 
 impl Raw {
-    pub(crate) fn of(action: &Action, parts: Vec<String>, lease: Option<Lease>) -> Self {
+    pub(crate) fn of(action: &Action, Lead { parts, values }: Lead, lease: Option<Lease>) -> Self {
         let input = action.content.input.clone().unwrap_or_default();
         Self {
             input,
@@ -67,6 +75,8 @@ impl Raw {
             event_key: action.event_key,
             resource: action.resource,
             parts,
+            kept: values,
+            in_doubt: action.in_doubt,
             number: action.attempts + 1,
             lease,
         }
@@ -75,8 +85,18 @@ impl Raw {
     pub(crate) fn decode<Input: DeserializeOwned>(&self) -> Result<Attempt<Input>, Outcome> {
         let unreadable =
             |error| Outcome::Rejected(format!("this version of the effect cannot read the action: {error}"));
-        let Self { key, event_key, resource, number, .. } = *self;
+        let Self { key, event_key, resource, number, in_doubt, .. } = *self;
         let input = serde_json::from_str(&self.input).map_err(unreadable)?;
-        Ok(Attempt { input, key, event_key, resource, parts: self.parts.clone(), number, lease: self.lease.clone() })
+        Ok(Attempt {
+            input,
+            key,
+            event_key,
+            resource,
+            parts: self.parts.clone(),
+            kept: self.kept.clone(),
+            in_doubt,
+            number,
+            lease: self.lease.clone(),
+        })
     }
 }

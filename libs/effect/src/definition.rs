@@ -11,7 +11,7 @@ use ledger::{
     effect::Guarantee,
     names::{Entry, Kind, Names},
 };
-use providers::Sources;
+use providers::{Source, Sources};
 use stream::Stream;
 use telemetry::Process;
 
@@ -42,6 +42,8 @@ pub struct Definition {
     pub(crate) planner: Arc<dyn Plan>,
     pub(crate) retries: Retries,
     pub(crate) destination: Destination,
+    /// The sources that may be asked to settle a tie.
+    pub(crate) readable: Vec<Arc<Source>>,
     database: ledger::Settings,
     has_own_database: bool,
     schema: Option<Schema>,
@@ -52,7 +54,7 @@ pub struct Definition {
 
 impl Definition {
     pub fn transactional<E: Transactional>(setup: &Setup) -> Option<Self> {
-        let retries = Retries::read(setup.section, Guarantee::Repeatable { window: None });
+        let retries = Retries::read(setup.section, Guarantee::UPSERT);
         let destination = E::configure(setup).map(|effect| Destination::Transactional(Arc::new(effect)));
         Self::new::<E>(setup, retries, destination, E::SCHEMA)
     }
@@ -60,9 +62,8 @@ impl Definition {
     pub fn remote<E: Remote>(setup: &Setup) -> Option<Self> {
         let effect = E::configure(setup);
         // Without an effect there is a fault already, and this stand-in keeps `dedupe_window` from adding one.
-        let any_window = Guarantee::Repeatable { window: Some(E::TIMEOUT) };
-        let retries = Retries::read(setup.section, effect.as_ref().map_or(any_window, E::guarantee));
-        let calls = Calls::read(setup.section, E::TIMEOUT, E::BATCH);
+        let retries = Retries::read(setup.section, effect.as_ref().map_or(Guarantee::KEYED, E::guarantee));
+        let calls = Box::new(Calls::read::<E>(setup.section));
         Self::new::<E>(setup, retries, effect.map(|effect| Destination::Remote(Arc::new(effect), calls)), None)
     }
 
@@ -90,6 +91,7 @@ impl Definition {
         let rules: Vec<_> = rules.into_iter().collect::<Option<_>>()?;
         names.entries.extend(merged(rules.iter().map(Rule::entry)));
 
+        let is_readable = |rule: &&Rule<_>| rule.source.api.is_some() && (E::ORDERS || rule.order.resource.is_some());
         let hash = |hash: KeyBuilder, rule: &Rule<_>| {
             let scope = &rule.source.scope;
             hash.part(&rule.revision)
@@ -102,6 +104,7 @@ impl Definition {
             name: name.clone(),
             retries,
             destination: destination?,
+            readable: Vec::from_iter(rules.iter().filter(is_readable).map(|rule| rule.source.clone())),
             database,
             has_own_database: section.section("database").has("url"),
             schema,
@@ -114,8 +117,9 @@ impl Definition {
 
     /// The tables of the configuration whose secrets the effect uses, beside the stream's.
     pub fn tables(&self) -> Vec<String> {
+        let apis = self.readable.iter().map(|source| format!("sources.{}.api", source.name));
         let shared_database = (!self.has_own_database).then(|| "database".to_owned());
-        [format!("effects.{}", self.name.name)].into_iter().chain(shared_database).collect()
+        [format!("effects.{}", self.name.name)].into_iter().chain(shared_database).chain(apis).collect()
     }
 
     /// Resolves the database's URL.

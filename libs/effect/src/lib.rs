@@ -6,6 +6,7 @@
 
 mod attempt;
 mod definition;
+pub mod http;
 mod plan;
 mod planner;
 pub mod program;
@@ -21,14 +22,14 @@ pub use attempt::Attempt;
 pub use config::{self, Section};
 pub use definition::{Definition, Setup};
 pub use ledger::{
-    Ledger, Schema, Time, Transaction, clean, column,
+    Ledger, Schema, Time, Transaction, clean, clean_json, column,
     effect::{Done, Guarantee, Outcome},
 };
 pub use plan::{Action, Event, PlanError};
 pub use rule::Rule;
-pub use rules::{self, Expression, Template};
+pub use rules::{self, Escape, Expression, Template};
 pub use telemetry::{self, Process};
-pub use {anyhow, jiff, json, providers, sqlx};
+pub use {anyhow, jiff, json, providers, serde_json, sqlx};
 
 pub trait Effect: Sized + Send + Sync + 'static {
     /// The effect's own keys in one rule.
@@ -40,6 +41,9 @@ pub trait Effect: Sized + Send + Sync + 'static {
     const NEEDS_ONCE_PER: bool = false;
     /// The default for `max_age`: actions of older events are held for a person.
     const MAX_AGE: Option<Duration> = None;
+
+    /// Whether [`Effect::plan`] names resources itself. The process then needs its sources' `api.key`, for ties.
+    const ORDERS: bool = false;
 
     /// Reads the effect's own keys. Give `None` only after `setup.section` has recorded a fault.
     fn configure(setup: &Setup) -> Option<Self>;
@@ -87,6 +91,8 @@ pub trait Remote: Effect {
 
     /// The default for `timeout`, which bounds one attempt.
     const TIMEOUT: Duration = Duration::from_secs(30);
+    /// The default for `rate`, as the time between two calls.
+    const INTERVAL: Option<Duration> = None;
     /// The most attempts that [`Remote::apply_batch`] takes at once.
     const BATCH: usize = 1;
 

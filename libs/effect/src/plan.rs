@@ -72,12 +72,23 @@ pub struct Action<Input> {
     pub(crate) once_per: Option<String>,
     pub(crate) resource: Option<String>,
     pub(crate) parts: BTreeMap<String, u64>,
+    pub(crate) values: BTreeMap<String, serde_json::Value>,
+    pub(crate) is_shared: bool,
     pub(crate) terminal: bool,
 }
 
 impl<Input> Action<Input> {
     pub fn new(input: Input) -> Self {
-        Self { input, item: String::new(), once_per: None, resource: None, parts: BTreeMap::new(), terminal: false }
+        Self {
+            input,
+            item: String::new(),
+            once_per: None,
+            resource: None,
+            parts: BTreeMap::new(),
+            values: BTreeMap::new(),
+            is_shared: false,
+            terminal: false,
+        }
     }
 
     /// Tells apart several actions of one rule for one event. It goes into the effect key.
@@ -93,6 +104,17 @@ impl<Input> Action<Input> {
     /// Makes the action the state of something: it runs only if no newer event has been seen for that.
     pub fn resource(self, resource: impl Into<String>) -> Self {
         Self { resource: Some(resource.into()), ..self }
+    }
+
+    /// Says that the resource is the same one for every tenant and account, such as a record in the one CRM.
+    pub fn shared(self) -> Self {
+        Self { is_shared: true, ..self }
+    }
+
+    /// Has the ledger keep a part's newest value for later attempts. It then holds that value, not only a hash.
+    pub fn keep(mut self, part: impl Into<String>, value: serde_json::Value) -> Self {
+        self.values.insert(part.into(), value);
+        self
     }
 
     /// Orders one part of the resource, such as a field, on its own. See [`Attempt::parts`](crate::Attempt::parts).

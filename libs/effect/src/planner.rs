@@ -118,7 +118,8 @@ impl<E: Effect> Planner<E> {
 
         let claim = resource.as_ref().map(|_| {
             let whole = || BTreeMap::from([(String::new(), state_hash(&input))]);
-            claim(rule, event, action.terminal, if action.parts.is_empty() { whole() } else { action.parts })
+            let parts = if action.parts.is_empty() { whole() } else { action.parts };
+            claim(rule, event, action.terminal, parts).map(|claim| Claim { values: action.values, ..claim })
         });
         let not_before = rule.not_before.as_ref().map(|time| time.time(event.context())).transpose()?;
         // An action that was scheduled is not late until its time has come.
@@ -129,7 +130,10 @@ impl<E: Effect> Planner<E> {
         let once_per = once_per.as_deref().unwrap_or(event.id);
         Ok(stored::Action {
             key: scope.effect_key(account, &self.effect, (&rule.name.key, rule.version), once_per, &action.item),
-            resource: resource.map(|resource| scope.resource_key(account, &self.effect, &resource)),
+            resource: resource.map(|resource| match action.is_shared {
+                true => scope.shared_resource_key(&self.effect, &resource),
+                false => scope.resource_key(account, &self.effect, &resource),
+            }),
             due_at: blank.due_at.max(not_before),
             content: Content { input: Some(input), claim: claim.transpose()?, hold_after },
             ..blank
@@ -160,7 +164,15 @@ fn claim<Own>(
         (_, true) => Role::Restoring,
         _ => Role::Ordinary,
     };
-    Ok(Claim { event_id: ledger::clean(event.id).into_owned(), position, stage: stage(event.event_type), role, parts })
+    Ok(Claim {
+        event_id: ledger::clean(event.id).into_owned(),
+        position,
+        stage: stage(event.event_type),
+        role,
+        parts,
+        values: BTreeMap::new(),
+        is_settled: false,
+    })
 }
 
 /// Providers spell it `customer.created`, `orders/create` or `contact.creation`.

@@ -68,6 +68,13 @@ impl<Own> Rule<Own> {
             terminal: types("terminal_types"),
             restoring: types("restoring_types"),
         };
+        if !E::ORDERS
+            && !section.has("resource")
+            && let Some(key) =
+                ["position", "terminal_types", "restoring_types"].into_iter().find(|key| section.has(key))
+        {
+            section.fault(key, "there is nothing for it to order", "add `resource = \"event.object_id\"`");
+        }
         let (matcher, own) = (Matcher::read(section), E::rule(section));
         Some(Self {
             name,

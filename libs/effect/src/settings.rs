@@ -2,7 +2,10 @@ use std::{num::NonZeroU32, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use config::{Rate, Section};
+use jiff::Timestamp;
 use ledger::effect::{Guarantee, Policy};
+
+use crate::{Remote, runtime::lookup};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -34,32 +37,42 @@ impl Retries {
         delays.with_jitter().without_max_times().build().nth(failures.min(32) as usize).unwrap_or(cap)
     }
 
+    /// When to ask again about something that has been open `since` then: ever less often, down to hourly.
+    pub fn recheck(&self, since: Timestamp, now: Timestamp) -> Timestamp {
+        now + (now.duration_since(since).unsigned_abs() / 2).min(HOUR).max(self.first_delay)
+    }
+
     pub fn backoff(&self, failures: u32) -> Duration {
         self.delay(failures, HOUR / 2)
     }
 }
 
 /// How one process calls a remote destination.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct Calls {
     pub concurrency: usize,
     pub batch: usize,
     pub rate: Option<Rate>,
     pub timeout: Duration,
     pub lease: Duration,
+    /// How long after its timeout an upsert might still land.
+    pub settle_time: Duration,
+    pub lookup: Option<lookup::Settings>,
 }
 
 impl Calls {
-    pub fn read(section: &Section, timeout: Duration, batch: usize) -> Self {
+    pub fn read<E: Remote>(section: &Section) -> Self {
         let lease = section.optional("lease").unwrap_or(Duration::from_secs(30));
         if lease < Duration::from_secs(1) {
             section.fault("lease", "a healthy worker could lose so short a lease", "write \"1s\" or more");
         }
         Self {
             concurrency: section.optional("concurrency").map_or(8, NonZeroU32::get) as usize,
-            batch: batch.max(1),
-            rate: section.optional("rate"),
-            timeout: section.optional("timeout").unwrap_or(timeout),
+            batch: E::BATCH.max(1),
+            rate: section.optional("rate").or(E::INTERVAL.map(|interval| Rate { interval })),
+            timeout: section.optional("timeout").unwrap_or(E::TIMEOUT),
+            settle_time: section.optional("settle_time").unwrap_or(HOUR / 12),
+            lookup: lookup::Settings::read(section),
             lease,
         }
     }

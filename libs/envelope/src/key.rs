@@ -54,6 +54,11 @@ impl Scope {
         tenant.part(account).part(effect).part(resource).finish()
     }
 
+    /// For a resource that all tenants and accounts write to.
+    pub fn shared_resource_key(&self, effect: &str, resource: &str) -> Key {
+        KeyBuilder::new("shared resource").part(&self.environment).part(effect).part(resource).finish()
+    }
+
     fn begin(&self, purpose: &str) -> KeyBuilder {
         KeyBuilder::new(purpose).part(&self.environment).part(&self.tenant).part(&self.provider)
     }

@@ -28,7 +28,7 @@ use sqlx::{
 
 pub use schema::Schema;
 pub use settings::Settings;
-pub use values::{Time, clean};
+pub use values::{Time, clean, clean_json};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -95,6 +95,10 @@ pub struct Transaction {
 }
 
 impl Transaction {
+    pub fn schema(&self) -> &str {
+        &self.schema
+    }
+
     pub fn query(&self, sql: &'static str) -> Query<'static, Postgres, PgArguments> {
         sqlx::query(qualify(sql, &self.schema))
     }

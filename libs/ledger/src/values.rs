@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use jiff::Timestamp;
+use serde_json::{Map, Value};
 use sqlx::{
     Decode, Encode, Postgres, Type,
     encode::IsNull,
@@ -13,6 +14,19 @@ use sqlx::{
 /// Text that PostgreSQL takes: it has no way to store a NUL.
 pub fn clean(text: &str) -> Cow<'_, str> {
     if text.contains('\0') { text.replace('\0', "\u{fffd}").into() } else { text.into() }
+}
+
+/// The same for `jsonb`, which refuses a NUL anywhere.
+pub fn clean_json(value: Value) -> Value {
+    match value {
+        Value::String(text) => clean(&text).into(),
+        Value::Array(list) => list.into_iter().map(clean_json).collect(),
+        Value::Object(members) => {
+            Map::from_iter(members.into_iter().map(|(name, value)| (clean(&name).into_owned(), clean_json(value))))
+                .into()
+        }
+        other => other,
+    }
 }
 
 /// An envelope's string, in which empty means absent.

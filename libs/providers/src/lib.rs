@@ -19,5 +19,5 @@ pub use draft::Draft;
 pub use open::Opened;
 pub use presets::{SigningKey, names};
 pub use provider::{Reply, Request};
-pub use source::{Source, Sources};
+pub use source::{Api, Source, Sources, parse_url};
 pub use verify::{Refusal, Verified, Verifier};

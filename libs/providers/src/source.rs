@@ -1,6 +1,6 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use config::{Id, Name, Named, Secret, Section, Size};
+use config::{Hidden, Id, Name, Named, Secret, Section, Size};
 use envelope::Scope;
 
 use crate::{overrides::Overrides, presets, provider::Provider, signature::Credential};
@@ -13,12 +13,25 @@ pub struct Source {
     pub tenant: String,
     pub scope: Scope,
     pub max_body: usize,
+    pub api: Option<Api>,
     pub(crate) provider: Arc<dyn Provider>,
     pub(crate) secrets: Vec<Secret<Credential>>,
     pub(crate) tolerance: Duration,
     pub(crate) public_url: String,
     pub(crate) accounts: Option<Vec<String>>,
     pub(crate) overrides: Overrides,
+}
+
+/// How to reach the provider's API: the keys `api.*`.
+pub struct Api {
+    pub key: Secret,
+    pub url: Option<Secret<url::Url>>,
+}
+
+/// Reads a configured URL. The error says what to write.
+pub fn parse_url(text: &str) -> Result<url::Url, String> {
+    let url = url::Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or_else(|| "write a URL that starts with https:// or http://".into())
 }
 
 /// The environment and its sources.
@@ -108,18 +121,22 @@ impl Source {
         }
         let fix =
             format!("give the URL as the provider has it, such as \"https://hooks.example.com/hooks/{}\"", name.name);
-        match public_url.as_deref().map(url::Url::parse) {
+        match public_url.as_deref().map(parse_url) {
             None if provider.signs_url() => {
                 section.fault("public_url", "is missing, and this provider signs the URL", fix)
             }
-            Some(url) if !url.as_ref().is_ok_and(|url| url.scheme().starts_with("http")) => {
-                section.fault("public_url", "is not a URL", fix)
-            }
+            Some(Err(_)) => section.fault("public_url", "is not a URL", fix),
             _ => {}
         }
         // Twilio reads its retry settings from the fragment, and leaves that out of what it signs.
         let public_url = public_url.unwrap_or_default().split('#').next().unwrap_or_default().to_owned();
 
+        let api = (matches!(kind, "stripe" | "paddle") && section.has("api")).then(|| section.section("api")).and_then(
+            |api| {
+                let url = api.secret("url", parse_url);
+                Some(Api { key: api.required_secret("key", Hidden::parse)?, url })
+            },
+        );
         let reader = provider.clone();
         let secrets = section.secrets("secrets", move |secret| reader.credential(secret))?;
         let scope = Scope {
@@ -133,6 +150,7 @@ impl Source {
             tenant: tenant.name,
             scope,
             max_body,
+            api,
             provider,
             secrets,
             tolerance,

@@ -48,6 +48,15 @@ impl Context {
         Self { values: variables(Nulls::Kept), texts: variables(Nulls::Undefined) }
     }
 
+    /// The members of a JSON object as variables.
+    pub fn of_values(variables: &serde_json::Value) -> Self {
+        let text: Arc<str> = variables.to_string().into();
+        Self {
+            values: Span::whole(text.clone(), Nulls::Kept).value(),
+            texts: Span::whole(text, Nulls::Undefined).value(),
+        }
+    }
+
     /// The same variables, with one event of the request as `body`.
     pub fn with_body(&self, event: Json) -> Self {
         let text: Arc<str> = event.raw().into();

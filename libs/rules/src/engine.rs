@@ -5,30 +5,26 @@ use std::{
 };
 
 use config::Section;
-use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value, value::ValueKind};
+use minijinja::{Environment, ErrorKind, UndefinedBehavior, Value, value::ValueKind};
 
 use crate::{Context, filters, payload};
 
 /// The variables of a rule, and those of a source's `identity`.
-const OF_EVENT: &[&str] = &["body", "event"];
+pub(crate) const OF_EVENT: &[&str] = &["body", "event"];
 const OF_REQUEST: &[&str] = &["body", "headers", "request"];
 
 static EXPRESSIONS: LazyLock<Environment<'static>> = LazyLock::new(environment);
 
-fn environment() -> Environment<'static> {
+pub(crate) fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
     // A test of a missing field is false; any other use of it is an error.
     environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
     // This makes an error name the field that was missing.
     environment.set_debug(true);
     environment.set_fuel(Some(1_000_000));
-    environment.set_auto_escape_callback(|_| AutoEscape::None);
-    environment.set_formatter(|out, state, value| match value.is_none() {
-        true => Err(minijinja::Error::new(ErrorKind::UndefinedError, "a null cannot be printed")),
-        false => minijinja::escape_formatter(out, state, value),
-    });
     environment.add_test("none", |value: &Value| value.is_none() || value.is_undefined());
     environment.add_filter("money", filters::money);
+    environment.add_filter("date", filters::date);
     environment
 }
 
@@ -37,7 +33,7 @@ fn environment() -> Environment<'static> {
 #[error("{0}")]
 pub struct Error(pub String);
 
-fn failure(what: &str, error: &minijinja::Error) -> Error {
+pub(crate) fn failure(what: &str, error: &minijinja::Error) -> Error {
     let detail = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
     match error.kind() {
         ErrorKind::UndefinedError => Error(format!("{what}: a value is missing or null ({detail})")),
@@ -66,7 +62,23 @@ impl Expression {
 
     /// An optional expression for [`Context::of_request`].
     pub fn over_request(section: &Section, key: &str) -> Option<Self> {
-        Self::compile(section, key, section.optional(key)?, OF_REQUEST)
+        Self::over(section, key, OF_REQUEST)
+    }
+
+    /// An optional expression for a [`Context::of_values`] that has these variables.
+    pub fn over(section: &Section, key: &str, variables: &[&str]) -> Option<Self> {
+        Self::compile(section, key, section.optional(key)?, variables)
+    }
+
+    /// The expressions of a list, which may be absent or empty.
+    pub fn list(section: &Section, key: &str) -> Option<Vec<Self>> {
+        let sources = if section.is_empty_list(key) {
+            Vec::new()
+        } else {
+            section.optional::<Vec<String>>(key).unwrap_or_default()
+        };
+        let compile = |(index, source)| Self::compile(section, &format!("{key}[{index}]"), source, OF_EVENT);
+        Vec::from_iter(sources.into_iter().enumerate().map(compile)).into_iter().collect()
     }
 
     pub fn required(section: &Section, key: &str, example: &str) -> Option<Self> {
@@ -78,7 +90,9 @@ impl Expression {
         let fix = "write an expression such as \"body.data.object.id\", without {{ }}";
         let compiled = EXPRESSIONS.compile_expression_owned(source.clone());
         let compiled = compiled.map_err(|error| section.fault(key, failure("not an expression", &error), fix)).ok()?;
-        known_variables(section, key, compiled.undeclared_variables(false), variables)?;
+        unknown_variable(compiled.undeclared_variables(false), variables)
+            .map_err(|(problem, fix)| section.fault(key, problem, fix))
+            .ok()?;
         Some(Self { what, source, compiled: Arc::new(compiled) })
     }
 
@@ -131,6 +145,20 @@ impl Expression {
         time.ok_or_else(|| Error(format!("{} is not a time in Unix seconds or RFC 3339", self.what)))
     }
 
+    /// The value as JSON, or nothing if the event lacks the last field of a path.
+    pub fn json(&self, context: &Context) -> Result<Option<serde_json::Value>, Error> {
+        let value = self.value(context)?;
+        (!value.is_undefined())
+            .then(|| to_json(&value))
+            .transpose()
+            .map_err(|error| Error(format!("{}: {error}", self.what)))
+    }
+
+    /// The same where the event must have the field. It may be null.
+    pub fn required_json(&self, context: &Context) -> Result<serde_json::Value, Error> {
+        self.json(context)?.ok_or_else(|| Error(format!("{} is missing", self.what)))
+    }
+
     pub fn is_true(&self, context: &Context) -> Result<bool, Error> {
         self.value(context).map(|value| value.is_true())
     }
@@ -158,34 +186,26 @@ fn identifier(value: &Value) -> Result<String, &'static str> {
     }
 }
 
-/// A MiniJinja template, such as `Hello {{ body.data.object.name }}`.
-pub struct Template {
-    what: String,
-    environment: Environment<'static>,
-}
-
-impl Template {
-    pub fn required(section: &Section, key: &str, example: &str) -> Option<Self> {
-        let source: String = section.required(key, &format!("{example:?}"))?;
-        let mut environment = environment();
-        let fix = "correct its MiniJinja syntax";
-        let added = environment.add_template_owned("", source);
-        added.map_err(|error| section.fault(key, failure("not a template", &error), fix)).ok()?;
-        known_variables(section, key, environment.get_template("").ok()?.undeclared_variables(false), OF_EVENT)?;
-        Some(Self { what: format!("`{key}`"), environment })
-    }
-
-    pub fn render(&self, context: &Context) -> Result<String, Error> {
-        let rendered = self.environment.get_template("").and_then(|template| template.render(context.texts.clone()));
-        rendered.map_err(|error| failure(&self.what, &error))
-    }
-}
-
 /// A misspelt variable in `when` would otherwise be false for every event, and nobody would know.
-fn known_variables(section: &Section, key: &str, used: HashSet<String>, variables: &[&str]) -> Option<()> {
+/// The error is a problem and its fix.
+pub(crate) fn unknown_variable(used: HashSet<String>, variables: &[&str]) -> Result<(), (String, String)> {
     let known = |name: &str| variables.contains(&name) || EXPRESSIONS.globals().any(|(global, _)| global == name);
-    let Some(unknown) = used.into_iter().filter(|name| !known(name)).min() else { return Some(()) };
-    let fix = format!("start from `{}`; put fixed text in single quotes", variables.join("` or `"));
-    section.fault(key, format_args!("`{unknown}` is not a variable"), fix);
-    None
+    let Some(unknown) = used.into_iter().filter(|name| !known(name)).min() else { return Ok(()) };
+    Err((
+        format!("`{unknown}` is not a variable"),
+        format!("start from `{}`; put fixed text in single quotes", variables.join("` or `")),
+    ))
+}
+
+/// A value as JSON. An integer past 64 bits becomes a string, so that it keeps every digit.
+fn to_json(value: &Value) -> Result<serde_json::Value, Error> {
+    let members = || value.try_iter().into_iter().flatten();
+    match value.kind() {
+        ValueKind::Seq | ValueKind::Iterable => members().map(|element| to_json(&element)).collect(),
+        ValueKind::Map => {
+            members().map(|name| Ok((name.to_string(), to_json(&value.get_item(&name).unwrap_or_default())?))).collect()
+        }
+        ValueKind::Number => Ok(serde_json::to_value(value).unwrap_or_else(|_| value.to_string().into())),
+        _ => serde_json::to_value(value).map_err(|error| Error(error.to_string())),
+    }
 }

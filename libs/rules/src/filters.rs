@@ -20,6 +20,16 @@ pub(crate) fn money(amount: &Value, currency: &Value) -> Result<String, Error> {
     Ok(format!("{sign}{}.{:0width$} {currency}", units / scale, units % scale, width = decimals as usize))
 }
 
+/// A time as text: by default its day in UTC, or else by a `strftime` format and in a named zone.
+pub(crate) fn date(time: &Value, format: Option<&str>, zone: Option<&str>) -> Result<String, Error> {
+    let invalid = |detail: String| Error::new(ErrorKind::InvalidOperation, format!("`date`: {detail}"));
+    let time = parse_time(&time.to_string()).ok_or_else(|| invalid("the value is missing, or not a time".into()))?;
+    let text = time
+        .in_tz(zone.unwrap_or("UTC"))
+        .and_then(|time| jiff::fmt::strtime::format(format.unwrap_or("%Y-%m-%d"), &time));
+    text.map_err(|error| invalid(error.to_string()))
+}
+
 /// RFC 3339, or Unix seconds with an optional fraction, or Unix milliseconds.
 pub fn parse_time(text: &str) -> Option<Timestamp> {
     // As seconds, a number this large would be past the year 5000.
@@ -27,7 +37,7 @@ pub fn parse_time(text: &str) -> Option<Timestamp> {
         return Timestamp::from_millisecond(milliseconds).ok();
     }
     text.parse().ok().or_else(|| {
-        let is_number = text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+        let is_number = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
         Timestamp::from_duration(format!("PT{text}S").parse().ok().filter(|_| is_number)?).ok()
     })
 }

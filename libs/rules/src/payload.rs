@@ -69,7 +69,13 @@ pub(crate) fn list_range(value: &Value) -> Option<Range<usize>> {
 /// An integer keeps every digit: past 128 bits, as text.
 fn number(text: &str) -> Value {
     if text.contains(['.', 'e', 'E']) {
-        return text.parse::<f64>().ok().filter(|float| float.is_finite()).map_or_else(|| text.into(), Value::from);
+        // A decimal with more digits than a float holds stays text too.
+        let is_exact = |float: &f64| text.bytes().filter(u8::is_ascii_digit).count() <= 15 || float.to_string() == text;
+        return text
+            .parse::<f64>()
+            .ok()
+            .filter(|float| float.is_finite() && is_exact(float))
+            .map_or_else(|| text.into(), Value::from);
     }
     let wide = || text.parse::<i128>().map_or_else(|_| text.into(), Value::from);
     text.parse::<i64>().map_or_else(|_| wide(), Value::from)

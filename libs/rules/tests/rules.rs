@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use config::Document;
-use hooklatch_rules::{Context, Expression, Facts, Matcher, Template};
+use hooklatch_rules::{Context, Escape, Expression, Facts, Matcher, Template};
 use json::Json;
 
 const BODY: &str = r#"{"id": 9007199254740993, "huge": 1234567890123456789012345678901234567890123, "none": null,
@@ -110,4 +110,46 @@ fn an_unknown_variable_is_a_configuration_fault() {
 fn types_are_globs() {
     let matcher = Matcher::of_types(&["invoice.*"]);
     assert!(matcher.wants("invoice.paid") && !matcher.wants("invoiceitem.created"));
+}
+
+fn render_as(escape: Escape, source: &str, value: &str) -> Result<String, String> {
+    let context = Context::of_values(&serde_json::json!({ "body": { "x": value, "n": 7, "list": [1, null] } }));
+    Template::optional(&document(source).root(), "key", escape).unwrap().render(&context).map_err(|error| error.0)
+}
+
+#[test]
+fn values_stay_text_in_html_json_and_urls() {
+    assert_eq!(render_as(Escape::Html, "<p>{{ body.x }}</p>", "<script>").unwrap(), "<p>&lt;script&gt;</p>");
+    assert_eq!(
+        render_as(Escape::Url, "/a/{{ body.x }}?n={{ body.n }}", "../b?c=d&e").unwrap(),
+        "/a/..%2Fb%3Fc%3Dd%26e?n=7"
+    );
+    assert!(render_as(Escape::Url, "/a/{{ body.x }}", "..").is_err());
+
+    let hostile = "\", \"admin\": true, \"\\\u{1}\r\n";
+    let source = r#"{"bare": {{ body.x }}, "quoted": "\"{{ body.x }}: {{ body.n }} {{ body.list }}", "list": {{ body.list }}, "by_hand": {{ body.x | tojson }}}"#;
+    let rendered: serde_json::Value = serde_json::from_str(&render_as(Escape::Json, source, hostile).unwrap()).unwrap();
+    let quoted = format!("\"{hostile}: 7 [1,null]");
+    assert_eq!(
+        rendered,
+        serde_json::json!({ "bare": hostile, "quoted": quoted, "list": [1, null], "by_hand": hostile })
+    );
+    assert!(render_as(Escape::Json, "{oops", "").is_err());
+}
+
+#[test]
+fn dates_take_a_format_and_a_zone() {
+    let all = "{{ 1790000000 | date }}, {{ '2026-09-21T23:30:00Z' | date('%-d %B, %H:%M', 'Europe/Berlin') }}";
+    assert_eq!(render(all).unwrap(), "2026-09-21, 22 September, 01:30");
+    assert!(render("{{ body.nope | date }}").is_err(), "never 1970");
+}
+
+#[test]
+fn a_templates_work_and_output_are_bounded() {
+    assert!(
+        render("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}")
+            .unwrap_err()
+            .contains("steps")
+    );
+    assert!(render("{% for a in range(9999) %}{{ 'x' * 999 }}{% endfor %}").unwrap_err().contains("1 MiB"));
 }

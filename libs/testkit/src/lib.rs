@@ -1,6 +1,8 @@
 //! Helpers for tests against real servers.
 
 mod proxy;
+mod stand_in;
+mod walk;
 
 use std::{
     fmt::Debug,
@@ -10,6 +12,9 @@ use std::{
 
 pub use local;
 pub use proxy::{Direction, Proxy};
+pub use sqlx::PgPool;
+pub use stand_in::{Request, StandIn};
+pub use walk::{Destination, crash_walk};
 
 /// Only a failing test waits this long. It is generous because tests share a few cores with their servers.
 const PATIENCE: Duration = Duration::from_secs(60);

@@ -53,7 +53,7 @@ pub fn config_option(path: &Path) -> String {
 }
 
 /// Leaves a file that exists alone: it may hold a real secret.
-fn write_new(path: &Path, text: &str, mode: u32) -> anyhow::Result<()> {
+pub fn write_new(path: &Path, text: &str, mode: u32) -> anyhow::Result<()> {
     let write = || {
         fs::create_dir_all(path.parent().unwrap_or(path))?;
         File::options().write(true).create_new(true).mode(mode).open(path)?.write_all(text.as_bytes())

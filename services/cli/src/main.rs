@@ -2,6 +2,7 @@
 
 mod dev;
 mod init;
+mod new_effect;
 mod send;
 mod serve;
 mod settings;
@@ -44,6 +45,8 @@ enum Command {
     Verify(verify::Arguments),
     /// Show, offline, the actions that a payload would cause
     Plan(PlanArguments),
+    /// Create a crate for an effect of your own
+    NewEffect(new_effect::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -62,6 +65,7 @@ async fn run(Arguments { config: ConfigArgument { config: path }, command }: Arg
     };
     match command {
         Command::Init(init) => init.run(&path)?,
+        Command::NewEffect(new_effect) => new_effect.run()?,
         Command::Check(check) => {
             let (settings, document) = load()?;
             check.finish(&document, &settings.summary())?;

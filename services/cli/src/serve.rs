@@ -48,7 +48,9 @@ impl Service {
     /// The tables whose secrets the service uses. It reads no others.
     pub fn tables(&self, settings: &Settings) -> anyhow::Result<Vec<String>> {
         let own = match self {
-            Self::Ingress => vec!["sources".into()],
+            Self::Ingress => {
+                settings.shared.sources.iter().map(|source| format!("sources.{}.secrets", source.name)).collect()
+            }
             Self::Inbox => vec!["database".into()],
             Self::Effect { name } => settings.effect(name)?.tables(),
             Self::All => vec!["sources".into(), "database".into(), "effects".into()],

@@ -10,10 +10,12 @@ use ledger::names::{Entry, Kind, Names};
 type Define = fn(&Setup) -> Option<Definition>;
 
 /// An external effect is defined by its own binary.
-const KINDS: [(&str, Option<Define>); 4] = [
+const KINDS: [(&str, Option<Define>); 6] = [
     ("crm", Some(crm::define)),
     ("email", Some(email::define)),
     ("entitlement", Some(entitlement::define)),
+    ("http", Some(http_effect::define)),
+    ("sql", Some(sql::define)),
     ("external", None),
 ];
 

@@ -41,22 +41,20 @@ impl Mapping {
         Some(Self { property, value, fields: fields.into_iter().collect::<Option<_>>()? })
     }
 
+    pub fn is_by_email(&self) -> bool {
+        self.property.eq_ignore_ascii_case("email")
+    }
+
     /// A null clears its field. A field that the event does not have is left as it is.
-    pub fn plan(&self, event: &Event) -> Result<Vec<Action<Upsert>>, PlanError> {
+    pub fn plan(&self, event: &Event, keeps_values: bool) -> Result<Action<Upsert>, PlanError> {
         let mut value = self.value.identifier(event.context())?;
         // CRMs take two spellings of an address for one contact, so they must be one resource here too.
-        if self.property.eq_ignore_ascii_case("email") {
+        if self.is_by_email() {
             value = value.trim().to_lowercase();
         }
         let mut fields = Map::new();
         for (name, expression) in &self.fields {
-            let field = expression.value(event.context())?;
-            if !field.is_undefined() {
-                fields.insert(
-                    name.clone(),
-                    effect::rules::to_json(&field).map_err(|error| Error(format!("`fields.{name}`: {error}")))?,
-                );
-            }
+            fields.extend(expression.json(event.context())?.map(|value| (name.clone(), value)));
         }
         if fields.is_empty() {
             return Err(Error("the event has none of the fields that the rule maps".into()));
@@ -65,17 +63,17 @@ impl Mapping {
         let resource = serde_json::json!([self.property, value]).to_string();
         let (tenant, account) = (event.tenant.to_owned(), event.account.map(str::to_owned));
         let upsert = Upsert { tenant, account, property: self.property.clone(), value, fields: fields.clone() };
-        Ok(vec![
-            fields
-                .iter()
-                .fold(Action::new(upsert).resource(resource), |action, (name, value)| action.part(name, value)),
-        ])
+        let part = |action: Action<_>, (name, value): (String, Value)| match keeps_values {
+            true => action.part(&name, &value).keep(name, value),
+            false => action.part(name, &value),
+        };
+        Ok(fields.into_iter().fold(Action::new(upsert).resource(resource), part))
     }
 }
 
-/// The fields that no newer event has set.
+/// The fields that no newer event has set, and those of other events where their values are kept.
 pub(crate) fn newest_fields(attempt: &Attempt<Upsert>) -> impl Iterator<Item = (&String, &Value)> {
-    attempt.input.fields.iter().filter(|(name, _)| attempt.parts.contains(name))
+    attempt.input.fields.iter().filter(|(name, _)| attempt.parts.contains(name)).chain(&attempt.kept)
 }
 
 fn expressions(table: &Section) -> Vec<Option<(String, Expression)>> {

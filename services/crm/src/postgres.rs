@@ -2,9 +2,9 @@
 
 use effect::{
     Action, Attempt, Done, Effect, Event, Outcome, PlanError, Schema, Section, Setup, Transaction, Transactional,
-    clean, column, sqlx,
+    clean, clean_json, column, sqlx,
 };
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::mapping::{Mapping, Upsert, newest_fields};
 
@@ -13,6 +13,8 @@ pub(crate) struct Postgres;
 impl Effect for Postgres {
     type Rule = Mapping;
     type Input = Upsert;
+
+    const ORDERS: bool = true;
 
     fn configure(_: &Setup) -> Option<Self> {
         Some(Self)
@@ -23,7 +25,7 @@ impl Effect for Postgres {
     }
 
     fn plan(mapping: &Mapping, event: &Event) -> Result<Vec<Action<Upsert>>, PlanError> {
-        mapping.plan(event)
+        Ok(vec![mapping.plan(event, false)?])
     }
 }
 
@@ -35,7 +37,7 @@ impl Transactional for Postgres {
         let fields = |attempt| {
             Value::Object(newest_fields(attempt).map(|(name, value)| (name.clone(), value.clone())).collect())
         };
-        let writes: Vec<Value> = attempts.iter().map(fields).map(storable).collect();
+        let writes: Vec<Value> = attempts.iter().map(fields).map(clean_json).collect();
         let before: Vec<Option<Value>> = (tx.query_scalar(include_str!("records_write.sql")))
             .bind(column(attempts, |attempt| attempt.resource))
             .bind(column(attempts, |attempt| attempt.input.tenant.as_str()))
@@ -49,20 +51,9 @@ impl Transactional for Postgres {
             Outcome::Done(Done {
                 id: attempt.resource.map(|id| id.to_string()),
                 change: Some((before.unwrap_or_default(), after)),
+                note: None,
             })
         };
         Ok(attempts.iter().zip(writes).zip(before).map(done).collect())
-    }
-}
-
-/// `jsonb` refuses a NUL anywhere.
-fn storable(value: Value) -> Value {
-    match value {
-        Value::String(text) => clean(&text).into(),
-        Value::Array(list) => list.into_iter().map(storable).collect(),
-        Value::Object(members) => {
-            Map::from_iter(members.into_iter().map(|(name, value)| (clean(&name).into_owned(), storable(value)))).into()
-        }
-        other => other,
     }
 }

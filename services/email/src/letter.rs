@@ -1,31 +1,45 @@
 //! A rule's templates, and the message that they make of an event.
 
-use effect::{Action, Attempt, Event, PlanError, Section, Template, rules::Error};
+use std::time::Duration;
+
+use effect::{Action, Attempt, Escape, Event, PlanError, Section, Template, rules::Error};
 use lettre::{
     Message,
-    message::{Mailbox, SinglePart},
+    message::{Mailbox, MultiPart, SinglePart},
 };
 use serde::{Deserialize, Serialize};
+
+/// A provider that replays last month must not have last month's mail go out.
+pub(crate) const MAX_AGE: Option<Duration> = Some(Duration::from_secs(3 * 86_400));
 
 pub(crate) struct Templates {
     to: Template,
     subject: Template,
-    text: Template,
+    text: Option<Template>,
+    html: Option<Template>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Letter {
     pub to: String,
     pub subject: String,
-    pub text: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub text: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub html: Option<String>,
 }
 
 impl Templates {
     pub fn read(rule: &Section) -> Option<Self> {
         let to = Template::required(rule, "to", "{{ body.data.object.customer_email }}");
         let subject = Template::required(rule, "subject", "Your receipt");
-        let text = Template::required(rule, "text", "Thank you.");
-        Some(Self { to: to?, subject: subject?, text: text? })
+        let text = if rule.has("html") {
+            Template::optional(rule, "text", Escape::Text)
+        } else {
+            Template::required(rule, "text", "Thank you.")
+        };
+        let html = Template::optional(rule, "html", Escape::Html);
+        Some(Self { to: to?, subject: subject?, text, html })
     }
 
     pub fn plan(&self, event: &Event) -> Result<Vec<Action<Letter>>, PlanError> {
@@ -35,7 +49,9 @@ impl Templates {
         // A line break from a payload must not start a header of its own.
         let subject = self.subject.render(context)?;
         let subject = Vec::from_iter(subject.split(char::is_control).filter(|part| !part.is_empty())).join(" ");
-        Ok(vec![Action::new(Letter { to, subject, text: self.text.render(context)? })])
+        let render =
+            |template: &Option<Template>| template.as_ref().map(|template| template.render(context)).transpose();
+        Ok(vec![Action::new(Letter { to, subject, text: render(&self.text)?, html: render(&self.html)? })])
     }
 }
 
@@ -60,11 +76,15 @@ pub(crate) fn message_id(attempt: &Attempt<Letter>, from: &Mailbox) -> String {
 
 pub(crate) fn compose(attempt: &Attempt<Letter>, from: &Mailbox) -> Result<Message, String> {
     let letter = &attempt.input;
-    Message::builder()
+    let message = Message::builder()
         .from(from.clone())
         .to(mailbox(&letter.to).ok_or("the recipient is not an email address")?)
         .subject(&letter.subject)
-        .message_id(Some(message_id(attempt, from)))
-        .singlepart(SinglePart::plain(letter.text.clone()))
-        .map_err(|error| error.to_string())
+        .message_id(Some(message_id(attempt, from)));
+    let message = match (letter.text.clone(), letter.html.clone()) {
+        (Some(text), Some(html)) => message.multipart(MultiPart::alternative_plain_html(text, html)),
+        (None, Some(html)) => message.singlepart(SinglePart::html(html)),
+        (text, None) => message.singlepart(SinglePart::plain(text.unwrap_or_default())),
+    };
+    message.map_err(|error| error.to_string())
 }

@@ -51,8 +51,8 @@ async fn read(
         return refuse(StatusCode::NOT_FOUND, "no source has this tenant").into_response();
     };
     match api.access(stored, &subject).await {
-        Ok((features, grants)) => {
-            let body = json!({ "tenant": tenant, "subject": subject, "features": features, "grants": grants });
+        Ok(mut body) => {
+            (body["tenant"], body["subject"]) = (tenant.into(), subject.into());
             ([(header::CACHE_CONTROL, "no-store")], Json(body)).into_response()
         }
         // Never an empty list: the application would lock a paying customer out.
@@ -69,8 +69,13 @@ impl Api {
         })
     }
 
-    async fn access(&self, tenant: &str, subject: &str) -> anyhow::Result<(Vec<String>, Value)> {
+    async fn access(&self, tenant: &str, subject: &str) -> anyhow::Result<Value> {
         let mut tx = self.ledger.begin().await?;
-        Ok(tx.query_as(include_str!("access_read.sql")).bind(tenant).bind(clean(subject)).fetch_one(&mut *tx).await?)
+        Ok(tx
+            .query_scalar(include_str!("access_read.sql"))
+            .bind(tenant)
+            .bind(clean(subject))
+            .fetch_one(&mut *tx)
+            .await?)
     }
 }

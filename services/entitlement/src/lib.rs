@@ -1,18 +1,24 @@
-//! The entitlement effect: one grant for each subscription, and an API that says what a subject may use.
+//! The entitlement effect: one grant for each subscription or purchase, and an API that says what a subject may use.
 
 mod api;
+mod grant;
+mod paddle;
+mod store;
 mod stripe;
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use effect::{
-    Action, Attempt, Definition, Done, Effect, Event, Ledger, Outcome, PlanError, Process, Rule, Schema, Section,
-    Setup, Transaction, Transactional, anyhow, clean, column,
+    Action, Attempt, Definition, Effect, Event, Ledger, Outcome, PlanError, Process, Rule, Schema, Section, Setup,
+    Transaction, Transactional, anyhow,
     config::{Hidden, Secret},
     sqlx,
 };
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+
+use crate::{
+    grant::{Change, Metadata},
+    store::Terms,
+};
 
 pub fn define(setup: &Setup) -> Option<Definition> {
     Definition::transactional::<Entitlement>(setup)
@@ -22,24 +28,20 @@ struct Entitlement {
     api: Option<(SocketAddr, Secret)>,
     /// Each tenant's name in the file, and its name in the grants.
     tenants: BTreeMap<String, String>,
-    /// A price or product ID, and a feature that it gives.
-    features: Vec<(String, String)>,
+    terms: Terms,
 }
 
-/// The state of one subscription.
-#[derive(Serialize, Deserialize)]
-struct Grant {
-    tenant: String,
-    subject: String,
-    id: String,
-    status: String,
-    active: bool,
-    items: Vec<String>,
-}
+/// Reads one kind of a provider's events.
+type Read = fn(&Event, &Metadata) -> Result<Vec<Action<Change>>, PlanError>;
+
+/// A rule's name, its event types, and its reader.
+type BuiltIn = (&'static str, &'static [&'static str], Read);
 
 impl Effect for Entitlement {
-    type Rule = ();
-    type Input = Grant;
+    type Rule = (Read, Metadata);
+    type Input = Change;
+
+    const ORDERS: bool = true;
 
     fn configure(setup: &Setup) -> Option<Self> {
         let section = setup.section;
@@ -55,29 +57,52 @@ impl Effect for Entitlement {
                 r#"add `features = { price_pro = ["pro"] }`"#,
             );
         }
-        let features = table.keys().flat_map(features).collect();
-
+        let terms = Terms {
+            features: table.keys().flat_map(features).collect(),
+            // As long as Stripe goes on retrying the event that renews a subscription.
+            grace: section.optional("grace").unwrap_or(Duration::from_secs(3 * 86_400)),
+            past_due_for: section.optional("past_due_for"),
+        };
         let token = match section.has("listen") {
             true => section.required_secret("token", Hidden::parse),
             false => section.secret("token", Hidden::parse),
         };
         let tenants = setup.sources.iter().map(|source| (source.tenant.clone(), source.scope.tenant.clone())).collect();
-        Some(Self { api: section.optional("listen").zip(token), tenants, features })
+        Some(Self { api: section.optional("listen").zip(token), tenants, terms })
     }
 
-    fn rule(section: &Section) -> Option<()> {
+    fn rule(section: &Section) -> Option<Self::Rule> {
         section.fault("name", "an entitlement effect takes no rules", "list its sources in `sources`");
         None
     }
 
-    fn built_in_rules(setup: &Setup) -> Vec<Rule<()>> {
-        let names: Vec<String> = setup.section.required("sources", r#"["billing"]"#).unwrap_or_default();
-        let sources = names.iter().filter_map(|name| setup.sources.refer(setup.section, "sources", name));
-        sources.map(|source| Rule::built_in("subscription", source, &stripe::TYPES, (), "")).collect()
+    fn built_in_rules(Setup { section, sources, .. }: &Setup) -> Vec<Rule<Self::Rule>> {
+        let metadata = Metadata::read(section);
+        let names: Vec<String> = section.required("sources", r#"["billing"]"#).unwrap_or_default();
+        let mut rules = Vec::new();
+        for source in names.iter().filter_map(|name| sources.refer(section, "sources", name)) {
+            let built_in: &[BuiltIn] = match source.scope.provider.as_str() {
+                "stripe" => &stripe::RULES,
+                "paddle" => &paddle::RULES,
+                _ => {
+                    section.fault(
+                        "sources",
+                        format_args!("{} is not a Stripe or Paddle source", source.name),
+                        "use an sql effect for it",
+                    );
+                    &[]
+                }
+            };
+            let rule = |(name, types, read): &BuiltIn| {
+                Rule::built_in(name, source.clone(), types, (*read, metadata.clone()), &metadata.to_string())
+            };
+            rules.extend(built_in.iter().map(rule));
+        }
+        rules
     }
 
-    fn plan((): &(), event: &Event) -> Result<Vec<Action<Grant>>, PlanError> {
-        stripe::subscription(event).map(|action| vec![action])
+    fn plan((read, metadata): &Self::Rule, event: &Event) -> Result<Vec<Action<Change>>, PlanError> {
+        read(event, metadata)
     }
 }
 
@@ -86,33 +111,11 @@ impl Transactional for Entitlement {
         Some(Schema { kind: "entitlement", steps: &[include_str!("../../../migrations/entitlement/0001_grants.sql")] });
 
     async fn migrate(&self, tx: &mut Transaction) -> anyhow::Result<()> {
-        tx.query("delete from {schema}.features").execute(&mut **tx).await?;
-        tx.query("insert into {schema}.features select distinct * from unnest($1::text[], $2::text[])")
-            .bind(column(&self.features, |(item, _)| item.as_str()))
-            .bind(column(&self.features, |(_, feature)| feature.as_str()))
-            .execute(&mut **tx)
-            .await?;
-        Ok(())
+        Ok(self.terms.write(tx).await?)
     }
 
-    async fn apply(&self, tx: &mut Transaction, attempts: &[Attempt<Grant>]) -> Result<Vec<Outcome>, sqlx::Error> {
-        let items = |grant: &Grant| json!(column(&grant.items, |item| clean(item)));
-        let before: Vec<Option<Value>> = (tx.query_scalar(include_str!("grants_write.sql")))
-            .bind(column(attempts, |attempt| attempt.resource))
-            .bind(column(attempts, |attempt| attempt.input.tenant.as_str()))
-            .bind(column(attempts, |attempt| clean(&attempt.input.subject)))
-            .bind(column(attempts, |attempt| clean(&attempt.input.id)))
-            .bind(column(attempts, |attempt| clean(&attempt.input.status)))
-            .bind(column(attempts, |attempt| attempt.input.active))
-            .bind(column(attempts, |attempt| items(&attempt.input)))
-            .bind(column(attempts, |attempt| attempt.event_key))
-            .fetch_all(&mut **tx)
-            .await?;
-        let done = |(Attempt { input: grant, .. }, before): (&Attempt<Grant>, Option<Value>)| {
-            let after = json!({ "status": clean(&grant.status), "items": items(grant) });
-            Outcome::Done(Done { id: Some(grant.id.clone()), change: Some((before.unwrap_or_default(), after)) })
-        };
-        Ok(attempts.iter().zip(before).map(done).collect())
+    async fn apply(&self, tx: &mut Transaction, attempts: &[Attempt<Change>]) -> Result<Vec<Outcome>, sqlx::Error> {
+        store::write(tx, attempts).await
     }
 
     fn serve(&self, ledger: &Ledger, process: &mut Process) -> anyhow::Result<Option<SocketAddr>> {

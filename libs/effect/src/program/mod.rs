@@ -37,10 +37,15 @@ pub struct ServeArguments {
     pub monitor_listen: Option<SocketAddr>,
 }
 
-/// Runs a command on a new runtime, and prints its error if it has one.
-pub fn run(command: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
+/// Chooses the crypto provider for every TLS client of the process.
+pub fn install_crypto() {
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds with only a C compiler")]
     let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
+/// Runs a command on a new runtime, and prints its error if it has one.
+pub fn run(command: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
+    install_crypto();
     let result = tokio::runtime::Runtime::new().context("cannot start").and_then(|runtime| {
         let result = runtime.block_on(command);
         // A name lookup that hangs must not keep the process.

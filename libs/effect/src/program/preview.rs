@@ -2,9 +2,9 @@
 
 use std::{io::Read, path::PathBuf, sync::Arc};
 
+use ::http::{HeaderName, HeaderValue};
 use anyhow::{Context, anyhow};
 use envelope::Envelope;
-use http::{HeaderName, HeaderValue};
 use jiff::Timestamp;
 use ledger::effect::Action;
 use providers::{Draft, Source, Sources};

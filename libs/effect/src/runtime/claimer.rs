@@ -127,8 +127,6 @@ async fn advance(tx: &mut Transaction, new: &[Action], now: Timestamp) -> Result
             heads.advance(action.key, claim);
         }
     }
-    let changed: Vec<_> =
-        heads.iter().filter(|(key, heads)| before.get(key) != Some(heads)).map(|(key, heads)| (*key, heads)).collect();
-    resources::save(tx, &changed, now).await?;
+    resources::save_changed(tx, &before, &heads, now).await?;
     Ok(heads)
 }

@@ -1,20 +1,24 @@
 //! Runs one effect: a claimer that turns batches into actions, and a worker that carries out those left waiting.
 
+mod arbiter;
 mod breaker;
 mod claimer;
+pub(crate) mod lookup;
 mod remote;
 mod transactional;
 
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use envelope::Key;
+use futures_util::{FutureExt, future::BoxFuture};
 use jiff::Timestamp;
 use ledger::{
     Ledger,
-    effect::{Action, Heads, Standing, State},
+    effect::{Action, Heads, Lead, Standing, State},
 };
+use provider_api::Api;
 use stream::Stream;
-use telemetry::Process;
+use telemetry::{Process, Shutdown};
 use tokio::sync::Notify;
 
 use crate::{
@@ -30,7 +34,7 @@ const BUSY_POLL: Duration = Duration::from_millis(50);
 
 pub(crate) enum Destination {
     Transactional(Arc<dyn transactional::Apply>),
-    Remote(Arc<dyn remote::Connect>, Calls),
+    Remote(Arc<dyn remote::Connect>, Box<Calls>),
 }
 
 /// What the claimer and the worker of one effect share.
@@ -39,6 +43,9 @@ struct Runtime {
     ledger: Ledger,
     retries: Retries,
     wake: Notify,
+    /// Whether a tie, or an unknown outcome, gets a time at which somebody is asked about it.
+    reads_ties: bool,
+    looks_up: bool,
 }
 
 pub(crate) fn start(
@@ -48,7 +55,28 @@ pub(crate) fn start(
 ) -> anyhow::Result<Option<SocketAddr>> {
     let consumer = definition.consumer()?;
     let (name, ledger) = (definition.name.name.clone(), consumer.ledger.clone());
-    let runtime = Arc::new(Runtime { name, ledger, retries: definition.retries, wake: Notify::new() });
+    let lookup = match &definition.destination {
+        Destination::Remote(_, calls) => calls.lookup.as_ref().map(lookup::Lookup::new).transpose()?,
+        Destination::Transactional(_) => None,
+    };
+    let mut apis = HashMap::new();
+    for source in &definition.readable {
+        apis.extend(Api::of(source)?.map(|api| (source.scope.source.clone(), api)));
+    }
+    let (reads_ties, looks_up) = (!apis.is_empty(), lookup.is_some());
+    let runtime =
+        Arc::new(Runtime { name, ledger, retries: definition.retries, wake: Notify::new(), reads_ties, looks_up });
+    if let Some(lookup) = lookup {
+        process.spawn(repeat(runtime.clone(), process.shutdown.clone(), lookup, |lookup, runtime| {
+            lookup.step(runtime).boxed()
+        }));
+    }
+    if reads_ties {
+        let arbiter = arbiter::Arbiter { apis, planner: definition.planner.clone() };
+        process.spawn(repeat(runtime.clone(), process.shutdown.clone(), arbiter, |arbiter, runtime| {
+            arbiter.step(runtime).boxed()
+        }));
+    }
     let condition = process.health.condition(format!("{} worker", consumer.name), false);
     let shutdown = process.shutdown.clone();
 
@@ -59,7 +87,9 @@ pub(crate) fn start(
             (Some(effect.clone()), api)
         }
         Destination::Remote(effect, calls) => {
-            process.spawn(remote::Worker::new(runtime.clone(), effect.connect()?, *calls).run(condition, shutdown));
+            process.spawn(
+                remote::Worker::new(runtime.clone(), effect.connect()?, (**calls).clone()).run(condition, shutdown),
+            );
             (None, None)
         }
     };
@@ -69,16 +99,42 @@ pub(crate) fn start(
     Ok(api)
 }
 
+/// Runs a side task, whose step gives how long to wait. The worker's condition already reports a database that is down.
+async fn repeat<T>(
+    runtime: Arc<Runtime>,
+    shutdown: Shutdown,
+    task: T,
+    step: for<'a> fn(&'a T, &'a Runtime) -> BoxFuture<'a, Result<Duration, ledger::Error>>,
+) {
+    let repeat = async {
+        loop {
+            tokio::time::sleep(consumer::in_time(step(&task, &runtime)).await.unwrap_or(POLL)).await;
+        }
+    };
+    shutdown.run_until_cancelled(repeat).await;
+}
+
 impl Runtime {
-    /// Gives the parts that a pending action is to write, or stops it: it is stale, tied, or too late.
-    fn judge(&self, action: &mut Action, heads: &HashMap<Key, Heads>, now: Timestamp) -> Option<Vec<String>> {
+    /// Has an action that has just become unknown looked up, if the effect has a lookup.
+    fn schedule_lookup(&self, action: &mut Action, now: Timestamp) {
+        if self.looks_up && action.state == State::Unknown {
+            (action.attempt_at, action.due_at) = (Some(now), Some(now));
+        }
+    }
+
+    /// Gives what a pending action is to write, or stops it: it is stale, tied, or too late.
+    fn judge(&self, action: &mut Action, heads: &HashMap<Key, Heads>, now: Timestamp) -> Option<Lead> {
         let order = action.resource.and_then(|resource| heads.get(&resource)).zip(action.content.claim.as_ref());
-        match order.map_or(Standing::Leads(Vec::new()), |(heads, claim)| heads.standing(action.key, claim)) {
+        match order.map_or(Standing::Leads(Lead::default()), |(heads, claim)| heads.standing(action.key, claim)) {
             Standing::Stale(reason) => action.stop(State::Stale, Some(reason), now),
-            Standing::Tied(reason) => action.stop(State::Held, Some(reason), now),
-            Standing::Leads(parts) => {
+            Standing::Tied(reason) => {
+                action.stop(State::Held, Some(reason), now);
+                action.due_at = self.reads_ties.then_some(now);
+            }
+            Standing::Leads(lead) => {
                 action.expire(self.retries.policy, now);
-                return (action.state == State::Pending).then_some(parts);
+                self.schedule_lookup(action, now);
+                return (action.state == State::Pending).then_some(lead);
             }
         }
         None

@@ -19,7 +19,7 @@ use futures_util::FutureExt;
 use governor::{DefaultDirectRateLimiter, Quota};
 use jiff::Timestamp;
 use ledger::{
-    Error,
+    Error, Transaction,
     effect::{Action, Guarantee, Outcome, State, actions, resources},
 };
 use telemetry::{Condition, Shutdown};
@@ -166,7 +166,10 @@ impl Worker {
             return Ok(());
         }
         let mut tx = self.runtime.ledger.begin().await?;
-        let written = actions::update(&mut tx, &self.ended).await?;
+        // A copy, because this transaction may fail and be made again.
+        let mut ended = self.ended.clone();
+        self.follow_up(&mut tx, &mut ended).await?;
+        let written = actions::update(&mut tx, &ended).await?;
         tx.commit().await?;
         if let count @ 1.. = self.ended.len() - written.len() {
             tracing::warn!(
@@ -178,6 +181,23 @@ impl Worker {
         self.runtime.report(written);
         self.ended.clear();
         Ok(())
+    }
+
+    /// What the end of an attempt brings on: a lookup, or for an upsert another write.
+    async fn follow_up(&self, tx: &mut Transaction, ended: &mut [Action]) -> Result<(), Error> {
+        let now = Timestamp::now();
+        ended.iter_mut().for_each(|action| self.runtime.schedule_lookup(action, now));
+        if self.runtime.retries.policy.guarantee != Guarantee::UPSERT {
+            return Ok(());
+        }
+        let before = resources::lock(tx, ended).await?;
+        let mut heads = before.clone();
+        for action in ended {
+            if let Some(heads) = action.resource.and_then(|resource| heads.get_mut(&resource)) {
+                action.outlast_late_writes(heads, self.settings.settle_time, now);
+            }
+        }
+        resources::save_changed(tx, &before, &heads, now).await
     }
 
     /// Renews this worker's leases, and closes the attempts of workers that let theirs end.
@@ -192,6 +212,7 @@ impl Worker {
             let outcome = Action::silence(action.sending, "the worker stopped");
             action.settle(outcome, retries.policy, retries.backoff(action.attempts), now);
         }
+        self.follow_up(&mut tx, &mut abandoned).await?;
         actions::update(&mut tx, &abandoned).await?;
         tx.commit().await?;
         self.runtime.report(&abandoned);

@@ -13,7 +13,7 @@ use futures_util::FutureExt;
 use jiff::Timestamp;
 use ledger::{
     Error, Ledger, Transaction,
-    effect::{Action, Outcome, State, actions, resources},
+    effect::{Action, Lead, Outcome, State, actions, resources},
 };
 use sqlx::Executor;
 use telemetry::{Condition, Process, Shutdown};
@@ -74,7 +74,7 @@ pub(super) async fn attempt(
     runtime: &Runtime,
     effect: &dyn Apply,
     tx: &mut Transaction,
-    ready: Vec<(&mut Action, Vec<String>)>,
+    ready: Vec<(&mut Action, Lead)>,
 ) -> Result<(), Error> {
     if ready.is_empty() {
         return Ok(());

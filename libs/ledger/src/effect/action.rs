@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::{Claim, Guarantee, Outcome};
+use super::{Claim, Guarantee, Heads, Outcome};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, sqlx::Type)]
 #[serde(rename_all = "lowercase")]
@@ -113,6 +113,34 @@ impl Action {
         (self.state, self.reason, self.due_at, self.finished_at) = (State::Pending, reason, Some(until), None);
     }
 
+    /// Makes the action win its tie, and queues it.
+    pub fn prevail(&mut self, heads: &mut Heads, now: Timestamp) {
+        if let Some(claim) = &mut self.content.claim {
+            claim.is_settled = true;
+            heads.settle(self.key, claim);
+        }
+        self.wait(None, now);
+    }
+
+    /// For an upsert whose attempt has just ended. One that gave no answer may land after a later one, so for
+    /// `settle_time` after it, whatever is written to the resource is written once more at the end.
+    pub fn outlast_late_writes(&mut self, heads: &mut Heads, settle_time: Duration, now: Timestamp) {
+        if self.ended.as_ref().is_some_and(|attempt| attempt.outcome == "unknown") {
+            heads.unsure_until = heads.unsure_until.max(Some(now + settle_time));
+        }
+        let started_at = self.ended.as_ref().map(|attempt| attempt.started_at).or(self.first_attempt_at);
+        if let (State::Done, Some(started_at), Some(until)) = (self.state, started_at, heads.unsure_until)
+            && started_at < until
+        {
+            self.ended =
+                Some(Attempt { started_at, finished_at: now, outcome: "done", detail: self.destination_id.clone() });
+            self.wait(
+                Some("written; it will be written again, as an earlier write that gave no answer may land late".into()),
+                until,
+            );
+        }
+    }
+
     /// Stops the action if it is too late to attempt it.
     pub fn expire(&mut self, policy: Policy, now: Timestamp) {
         if self.in_doubt && !self.may_repeat(policy, now) {
@@ -159,7 +187,7 @@ impl Action {
                 self.destination_id = done.id;
                 self.change = done.change.map(|(before, after)| json!({ "before": before, "after": after }));
                 self.in_doubt = false;
-                self.stop(State::Done, None, now);
+                self.stop(State::Done, done.note, now);
             }
             Outcome::Unknown(reason) if !self.may_repeat(policy, now) => self.stop(State::Unknown, Some(reason), now),
             Outcome::Rejected(reason) => self.give_up(reason, now),
@@ -192,7 +220,7 @@ mod tests {
     use super::*;
 
     const HOUR: Duration = Duration::from_secs(3600);
-    const KEYED: Guarantee = Guarantee::Repeatable { window: Some(Duration::from_secs(23 * 3600)) };
+    const KEYED: Guarantee = Guarantee::KEYED;
 
     /// Runs attempts at the given hours, as far as the action allows.
     fn run(guarantee: Guarantee, attempts: &[(u32, Outcome)]) -> Action {

@@ -45,9 +45,7 @@ pub async fn insert<'e>(
         tx.query(include_str!("../../sql/contents_insert.sql"))
             .bind(column(&unfinished, |action| action.key))
             .bind(column(&unfinished, |action| action.content.hold_after.map(Time)))
-            .bind(column(&unfinished, |action| {
-                action.content.claim.as_ref().map(|claim| serde_json::json!(claim).to_string())
-            }))
+            .bind(column(&unfinished, |action| claim_json(action)))
             .bind(column(&unfinished, |action| action.content.input.as_deref()))
             .bind(column(&unfinished, |action| pack(event(action))))
             .execute(&mut **tx)
@@ -58,8 +56,38 @@ pub async fn insert<'e>(
 
 /// Locks up to `limit` actions in `state` whose `due_at` has passed, longest waiting first.
 pub async fn due(tx: &mut Transaction, state: State, limit: usize, now: Timestamp) -> Result<Vec<Action>, Error> {
-    let query = tx.query_as(include_str!("../../sql/actions_due.sql"));
+    let query =
+        tx.query_as(concat!(include_str!("../../sql/actions_select.sql"), include_str!("../../sql/actions_due.sql")));
     Ok(query.bind(state).bind(Time(now)).bind(limit as i64).fetch_all(&mut **tx).await?)
+}
+
+/// Locks one action, waiting for it if need be.
+pub async fn lock(tx: &mut Transaction, key: Key) -> Result<Option<Action>, Error> {
+    let query =
+        tx.query_as(concat!(include_str!("../../sql/actions_select.sql"), include_str!("../../sql/actions_lock.sql")));
+    Ok(query.bind(key).fetch_optional(&mut **tx).await?)
+}
+
+/// The event of an unfinished action.
+pub async fn envelope(tx: &mut Transaction, key: Key) -> Result<Option<Envelope>, Error> {
+    let query = tx.query_scalar::<Vec<u8>>("select envelope from {schema}.contents where effect_key = $1");
+    Ok(query.bind(key).fetch_optional(&mut **tx).await?.and_then(|bytes| Envelope::open(bytes.into()).ok()))
+}
+
+pub async fn replace_content(tx: &mut Transaction, action: &Action) -> Result<(), Error> {
+    tx.query("update {schema}.contents set hold_after = $2, claim = $3::json, input = $4::json where effect_key = $1")
+        .bind(action.key)
+        .bind(action.content.hold_after.map(Time))
+        .bind(claim_json(action))
+        .bind(action.content.input.as_deref())
+        .execute(&mut **tx)
+        .await?;
+    Ok(())
+}
+
+/// As text: the binary form is `jsonb`, which refuses a NUL.
+fn claim_json(action: &Action) -> Option<String> {
+    action.content.claim.as_ref().map(|claim| serde_json::json!(claim).to_string())
 }
 
 /// When the next action in `state` is due.

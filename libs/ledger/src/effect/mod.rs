@@ -8,5 +8,5 @@ pub mod receipts;
 pub mod resources;
 
 pub use action::{Action, Attempt, Content, Policy, State};
-pub use order::{Claim, Heads, Role, Stage, Standing};
+pub use order::{Claim, Heads, Lead, Role, Stage, Standing};
 pub use outcome::{Done, Guarantee, Outcome};

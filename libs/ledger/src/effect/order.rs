@@ -6,7 +6,9 @@
 use std::collections::BTreeMap;
 
 use envelope::Key;
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 /// Orders events that have one position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -36,12 +38,24 @@ pub struct Claim {
     pub role: Role,
     /// A hash of the state that the action gives each part.
     pub parts: BTreeMap<String, u64>,
+    /// The parts' values, for a destination that must be sent all of them each time.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub values: BTreeMap<String, Value>,
+    /// It was read from the provider or chosen by a person, so it is never tied again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_settled: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Heads {
     #[serde(default)]
     parts: BTreeMap<String, Head>,
+    /// Counts settled ties, so that settling one always changes the heads.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    settled: Option<u32>,
+    /// Until when a write that gave no answer might still land.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unsure_until: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -51,6 +65,8 @@ struct Head {
     position: i64,
     stage: Stage,
     state: u64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    value: Vec<Value>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     terminal: bool,
     /// The highest position of a restoring event.
@@ -61,10 +77,17 @@ struct Head {
     overruled: Option<i64>,
 }
 
+/// What an action is to write.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Lead {
+    pub parts: Vec<String>,
+    /// The newest value of every part that keeps one.
+    pub values: BTreeMap<String, Value>,
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub enum Standing {
-    /// The parts that the action is to write.
-    Leads(Vec<String>),
+    Leads(Lead),
     Stale(String),
     /// Nothing in the events says which state is the later.
     Tied(String),
@@ -73,17 +96,29 @@ pub enum Standing {
 impl Heads {
     /// Takes a new action's claim into account.
     pub fn advance(&mut self, action: Key, claim: &Claim) {
-        for (part, state) in &claim.parts {
-            let head = self.parts.entry(part.clone()).or_insert_with(|| Head::new(action, claim, *state));
+        for part in claim.parts.keys() {
+            let head = self.parts.entry(part.clone()).or_insert_with(|| Head::new(action, claim, part));
             if claim.role == Role::Restoring {
                 head.restored = head.restored.max(Some(claim.position));
             }
             if head.yields_to(claim) {
                 let displaced = (claim.role == Role::Terminal && !head.terminal).then_some(head.position);
                 let overruled = head.overruled.max(displaced);
-                *head = Head { restored: head.restored, overruled, ..Head::new(action, claim, *state) };
+                *head = Head { restored: head.restored, overruled, ..Head::new(action, claim, part) };
             } else if head.terminal && claim.role != Role::Terminal {
                 head.overruled = head.overruled.max(Some(claim.position));
+            }
+        }
+    }
+
+    /// Makes a claim win its ties. It does not win against a newer one.
+    pub(super) fn settle(&mut self, action: Key, claim: &Claim) {
+        self.settled = Some(self.settled.unwrap_or_default() + 1);
+        self.advance(action, claim);
+        for (part, head) in &mut self.parts {
+            if claim.parts.get(part).is_some_and(|state| head.tie(claim, *state).is_some()) {
+                let position = head.overruled.filter(|_| head.terminal).unwrap_or(claim.position);
+                *head = Head { position, restored: head.restored, ..Head::new(action, claim, part) };
             }
         }
     }
@@ -95,23 +130,24 @@ impl Heads {
                 leads.push(part.clone());
                 continue;
             };
+            if let Some(reason) = head.tie(claim, *state).filter(|_| !claim.is_settled) {
+                return Standing::Tied(reason);
+            }
             let other = &head.event_id;
-            let is_level = !head.terminal && claim.role != Role::Terminal && head.rank() == claim.rank();
-            if is_level && head.state != *state {
-                return Standing::Tied(format!("the event {other} has the same position and another state"));
-            }
-            if head.terminal && claim.role == Role::Restoring && claim.position > head.position {
-                return Standing::Tied(format!(
-                    "it undoes the event {other}, but a newer event was set aside before it came"
-                ));
-            }
-            stale = match (is_level, head.terminal) {
-                (true, _) => format!("the event {other} brought the same state"),
-                (_, true) => format!("the event {other} brought a terminal state"),
+            stale = match head.terminal {
+                true => format!("the event {other} brought a terminal state"),
+                _ if head.rank() == claim.rank() && head.state == *state => {
+                    format!("the event {other} brought the same state")
+                }
                 _ => format!("the event {other} is newer"),
             };
         }
-        if leads.is_empty() { Standing::Stale(stale) } else { Standing::Leads(leads) }
+        let values = self.parts.iter().filter_map(|(part, head)| Some((part.clone(), head.value.first()?.clone())));
+        if leads.is_empty() {
+            Standing::Stale(stale)
+        } else {
+            Standing::Leads(Lead { parts: leads, values: values.collect() })
+        }
     }
 }
 
@@ -122,15 +158,18 @@ impl Claim {
 }
 
 impl Head {
-    fn new(action: Key, claim: &Claim, state: u64) -> Self {
+    fn new(action: Key, claim: &Claim, part: &str) -> Self {
         let Claim { position, stage, role, .. } = *claim;
-        let event_id = claim.event_id.clone();
+        let (event_id, state) = (claim.event_id.clone(), claim.parts[part]);
+        // A list of one, since a null in an `Option` would be read back as none.
+        let value = Vec::from_iter(claim.values.get(part).cloned());
         Self {
             action,
             event_id,
             position,
             stage,
             state,
+            value,
             terminal: role == Role::Terminal,
             restored: None,
             overruled: None,
@@ -139,6 +178,18 @@ impl Head {
 
     fn rank(&self) -> (i64, Stage) {
         (self.position, self.stage)
+    }
+
+    /// Why it cannot be told whether this or the claim is the later.
+    fn tie(&self, claim: &Claim, state: u64) -> Option<String> {
+        let other = &self.event_id;
+        if self.terminal {
+            let undoes = claim.role == Role::Restoring && claim.position > self.position;
+            return undoes
+                .then(|| format!("it undoes the event {other}, but a newer event was set aside before it came"));
+        }
+        let is_level = claim.role != Role::Terminal && self.rank() == claim.rank();
+        (is_level && self.state != state).then(|| format!("the event {other} has the same position and another state"))
     }
 
     fn yields_to(&self, claim: &Claim) -> bool {
@@ -160,7 +211,15 @@ mod tests {
 
     fn claim(position: i64, stage: Stage, role: Role, parts: &[(&str, u64)]) -> Claim {
         let parts = parts.iter().map(|(part, state)| (part.to_string(), *state)).collect();
-        Claim { event_id: format!("evt_{position}"), position, stage, role, parts }
+        Claim {
+            event_id: format!("evt_{position}"),
+            position,
+            stage,
+            role,
+            parts,
+            values: BTreeMap::new(),
+            is_settled: false,
+        }
     }
 
     fn whole(position: i64, role: Role) -> Claim {
@@ -193,7 +252,10 @@ mod tests {
     fn an_older_event_still_writes_the_parts_that_a_newer_one_left_alone() {
         let newer = claim(2, Updated, Ordinary, &[("email", 1)]);
         let older = claim(1, Updated, Ordinary, &[("email", 2), ("name", 3)]);
-        assert_eq!(standings(&[newer, older])[1], Standing::Leads(vec!["name".into()]));
+        assert_eq!(
+            standings(&[newer, older])[1],
+            Standing::Leads(Lead { parts: vec!["name".into()], ..Lead::default() })
+        );
     }
 
     #[test]

@@ -5,12 +5,19 @@ use serde_json::Value;
 /// What a destination outside the ledger's database makes safe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Guarantee {
-    /// Sending again gives the same one result: an upsert, or a key that the destination remembers for `window`.
+    /// Sending again gives the same one result: a key that the destination remembers for `window`, or without a
+    /// window an upsert.
     Repeatable { window: Option<Duration> },
     /// An attempt that may have arrived is never repeated.
     Unrepeatable,
     /// The same, but the effect itself marks its point of no return, so that a crash before it is a plain retry.
     UnrepeatableOnceMarked,
+}
+
+impl Guarantee {
+    /// For a destination with idempotency keys. Most keep them for 24 hours.
+    pub const KEYED: Self = Self::Repeatable { window: Some(Duration::from_secs(23 * 3600)) };
+    pub const UPSERT: Self = Self::Repeatable { window: None };
 }
 
 /// How an attempt ended. Its text goes into the ledger for a person to read.
@@ -40,6 +47,8 @@ pub struct Done {
     pub id: Option<String>,
     /// The destination's state before and after, where it is known.
     pub change: Option<(Value, Value)>,
+    /// Something about the result that a person should know.
+    pub note: Option<String>,
 }
 
 impl Outcome {
@@ -48,7 +57,7 @@ impl Outcome {
     }
 
     pub fn done_as(id: impl ToString) -> Self {
-        Self::Done(Done { id: Some(id.to_string()), change: None })
+        Self::Done(Done { id: Some(id.to_string()), ..Done::default() })
     }
 
     pub fn retry(reason: impl ToString) -> Self {
@@ -57,6 +66,11 @@ impl Outcome {
 
     pub fn pause(reason: impl ToString) -> Self {
         Self::Pause { reason: reason.to_string(), after: None }
+    }
+
+    /// The same outcome for each action of a call that failed as a whole.
+    pub fn for_all<T>(self, attempts: &[T]) -> Vec<Self> {
+        vec![self; attempts.len()]
     }
 
     pub fn word(&self) -> &'static str {

@@ -9,12 +9,31 @@ use crate::{Error, Time, Transaction, column};
 
 /// The heads of the actions' resources, locked until the transaction ends.
 pub async fn lock(tx: &mut Transaction, actions: &[Action]) -> Result<HashMap<Key, Heads>, Error> {
+    fetch(tx, actions, include_str!("../../sql/resources_lock.sql")).await
+}
+
+pub async fn read(tx: &mut Transaction, actions: &[Action]) -> Result<HashMap<Key, Heads>, Error> {
+    fetch(tx, actions, "select resource, heads from {schema}.resources where resource = any ($1)").await
+}
+
+async fn fetch(tx: &mut Transaction, actions: &[Action], sql: &'static str) -> Result<HashMap<Key, Heads>, Error> {
     let keys: Vec<Key> = actions.iter().filter_map(|action| action.resource).collect();
     if keys.is_empty() {
         return Ok(HashMap::new());
     }
-    let query = tx.query_as::<(Key, Json<Heads>)>(include_str!("../../sql/resources_lock.sql"));
-    Ok(query.bind(keys).fetch_all(&mut **tx).await?.into_iter().map(|(key, heads)| (key, heads.0)).collect())
+    let rows = tx.query_as::<(Key, Json<Heads>)>(sql).bind(keys).fetch_all(&mut **tx).await?;
+    Ok(rows.into_iter().map(|(key, heads)| (key, heads.0)).collect())
+}
+
+/// Stores those of `heads` that differ from `before`.
+pub async fn save_changed(
+    tx: &mut Transaction,
+    before: &HashMap<Key, Heads>,
+    heads: &HashMap<Key, Heads>,
+    now: Timestamp,
+) -> Result<(), Error> {
+    let changed = heads.iter().filter(|(key, heads)| before.get(key) != Some(heads)).map(|(key, heads)| (*key, heads));
+    save(tx, &Vec::from_iter(changed), now).await
 }
 
 /// Stores new heads, and has the held actions of those resources judged again.

@@ -88,7 +88,7 @@ fn mail_without_server(document: &Document) -> Vec<String> {
     let lacks_server = |name: &&String| {
         let kind = document.get(&["effects", name, "kind"]).and_then(|kind| kind.as_str());
         kind.is_some_and(|kind| kind.eq_ignore_ascii_case("email"))
-            && document.get(&["effects", name, "smtp", "url"]).is_none()
+            && document.get(&["effects", name, "smtp", "url"]).or(document.get(&["effects", name, "resend"])).is_none()
     };
     names.filter(lacks_server).cloned().collect()
 }

@@ -32,7 +32,8 @@ fn steps(run: &str) -> Vec<Step> {
         json!({ "id": id, "object": "event", "type": kind, "created": now - age, "livemode": false, "data": { "object": object } })
     };
     let (customer, email) = (format!("cus_{run}"), format!("{run}@example.com"));
-    let subscription = |status| json!({ "id": format!("sub_{run}"), "customer": customer, "status": status, "items": { "data": [{ "price": { "id": "price_pro" } }] } });
+    let item = json!({ "price": { "id": "price_pro" }, "current_period_end": now + 30 * 86_400 });
+    let subscription = |status| json!({ "id": format!("sub_{run}"), "customer": customer, "status": status, "items": { "data": [item] } });
     let paid = |number, amount| {
         let invoice =
             json!({ "id": format!("in_{run}"), "customer_email": email, "amount_paid": amount, "currency": "usd" });

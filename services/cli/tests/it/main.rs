@@ -2,7 +2,7 @@
 
 mod commands;
 mod core;
-mod mail;
+mod effects;
 mod providers;
 mod rig;
 mod streams;

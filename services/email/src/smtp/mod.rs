@@ -43,6 +43,7 @@ impl Effect for Smtp {
     type Input = Letter;
 
     const NEEDS_ONCE_PER: bool = true;
+    const MAX_AGE: Option<Duration> = letter::MAX_AGE;
 
     fn configure(setup: &Setup) -> Option<Self> {
         let smtp = setup.section.section("smtp");

@@ -1,7 +1,7 @@
 use sqlx::Executor;
-use testkit::{Direction, Proxy, local::Signal};
+use testkit::{Direction, Proxy, StandIn, local::Signal};
 
-use crate::rig::{receiver::Receiver, stripe::*, *};
+use crate::rig::{stripe::*, *};
 
 const BLOCKED: &str = "select count(*) > 0 from pg_stat_activity where wait_event_type = 'Lock'";
 
@@ -66,55 +66,64 @@ async fn case_05_killed_between_commit_and_acknowledgement() {
     assert_eq!(rig.subjects().await, Vec::from_iter((0..5).map(|number| format!("Receipt in_{number}"))));
 }
 
-/// A courier that has delivered one event, and is waiting for the receiver's answer.
-async fn courier_in_mid_call(deduplicates: bool) -> (Rig, Receiver, Service) {
-    let receiver = Receiver::start().await;
-    let rig = Rig::new(&[BILLING, &receiver.effect(deduplicates)]).await;
-    rig.succeed("courier migrate").await;
-    let courier = rig.start(rig.command("courier serve")).await;
+/// An http effect that has delivered one event, and is waiting for the receiver's first answer.
+async fn in_mid_call(deduplicates: bool) -> (Rig, StandIn, Gate, Service) {
+    let gate = Gate::default();
+    let first_answer = gate.clone();
+    let receiver = StandIn::start(move |request| {
+        let gate = first_answer.clone();
+        async move {
+            if request.number == 1 {
+                gate.pass().await;
+            }
+            format!(r#"{{"id": "result {}"}}"#, request.number)
+        }
+    })
+    .await;
+    let rig = Rig::new(&[BILLING, &forward(&receiver.url, &format!("deduplicates = {deduplicates}"))]).await;
+    let app = rig.serve("effect app").await;
     rig.serve("ingress").await.deliver(invoice_paid("evt_1", "in_1")).await;
-    receiver.has(1).await;
-    (rig, receiver, courier)
+    receiver.wait_for(1).await;
+    (rig, receiver, gate, app)
 }
 
 #[tokio::test]
 async fn case_07_a_repeatable_effect_sends_the_same_key_again() {
-    let (rig, receiver, courier) = courier_in_mid_call(true).await;
-    courier.kill();
-    let _successor = rig.start(rig.command("courier serve")).await;
-    rig.settle(&["courier"]).await;
+    let (rig, receiver, _gate, app) = in_mid_call(true).await;
+    app.kill();
+    let _successor = rig.serve("effect app").await;
+    rig.settle(&["app"]).await;
 
-    let key = rig.sql("select effect_key from @courier.actions where state = 'done'").await.remove(0);
-    assert_eq!(receiver.keys(), [key.clone(), key]);
-    assert_eq!(rig.sql("select number, outcome from @courier.attempts order by 1").await, ["1|unknown", "2|done"]);
+    let key = rig.sql("select effect_key from @app.actions where state = 'done'").await.remove(0);
+    assert_eq!(
+        Vec::from_iter(receiver.requests().iter().map(|request| request.header("idempotency-key"))),
+        [&key, &key]
+    );
+    assert_eq!(rig.sql("select number, outcome from @app.attempts order by 1").await, ["1|unknown", "2|done"]);
 }
 
 #[tokio::test]
 async fn case_07_an_unrepeatable_effect_is_unknown_and_not_sent_again() {
-    let (rig, receiver, courier) = courier_in_mid_call(false).await;
-    courier.kill();
-    let _successor = rig.start(rig.command("courier serve")).await;
-    rig.settle(&["courier"]).await;
+    let (rig, receiver, _gate, app) = in_mid_call(false).await;
+    app.kill();
+    let _successor = rig.serve("effect app").await;
+    rig.settle(&["app"]).await;
 
-    assert_eq!(
-        rig.sql("select state, reason from @courier.actions").await,
-        ["unknown|the worker stopped after sending had begun"]
-    );
-    assert_eq!(receiver.keys().len(), 1);
+    assert_eq!(rig.states("app").await, ["evt_1|unknown|the worker stopped after sending had begun"]);
+    assert_eq!(receiver.requests().len(), 1);
 }
 
 #[tokio::test]
 async fn case_08_a_stalled_worker_cannot_overwrite_its_successor() {
-    let (rig, receiver, mut stalled) = courier_in_mid_call(true).await;
+    let (rig, _receiver, gate, mut stalled) = in_mid_call(true).await;
     stalled.daemon.signal(Signal::SIGSTOP);
-    let _successor = rig.start(rig.command("courier serve")).await;
-    let record = "select state, attempts, destination_id from @courier.actions";
+    let _successor = rig.serve("effect app").await;
+    let record = "select state, attempts, destination_id from @app.actions";
     rig.await_sql(record, &["done|2|result 2"]).await;
 
-    receiver.release();
+    gate.open();
     stalled.daemon.signal(Signal::SIGCONT);
-    rig.await_sql("select outcome, late_report from @courier.attempts where number = 1", &["unknown|done result 1"])
-        .await;
+    rig.await_sql("select outcome, late_report from @app.attempts where number = 1", &["unknown|done result 1"]).await;
     assert_eq!(rig.sql(record).await, ["done|2|result 2"]);
 }
 

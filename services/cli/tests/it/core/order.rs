@@ -4,25 +4,11 @@ use rand::{
     rngs::StdRng,
     seq::{IndexedRandom, SliceRandom},
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::rig::{stripe::*, *};
 
 const NONE: [&str; 0] = [];
-
-/// Delivers the events so that each is handled before the next arrives.
-async fn in_turn(rig: &Rig, all: &Service, effect: &str, events: &[&Value]) {
-    for event in events {
-        all.deliver(event).await;
-        rig.settle(&[effect]).await;
-    }
-}
-
-fn states(effect: &str) -> String {
-    format!(
-        "select event_id, state, a.reason from @{effect}.actions a join @{effect}.receipts using (event_key) order by 1"
-    )
-}
 
 #[tokio::test]
 async fn case_04_an_older_state_is_stale() {
@@ -33,13 +19,10 @@ async fn case_04_an_older_state_is_stale() {
         subscription("evt_1", "updated", 100, "cus_1/sub_1", "active"),
         subscription("evt_2", "updated", 200, "cus_1/sub_1", "unpaid"),
     );
-    in_turn(&rig, &all, "access", &[&trial, &newer, &older]).await;
+    rig.in_turn(&all, "access", &[&trial, &newer, &older]).await;
 
     assert_eq!(all.features("billing", "cus_1").await, NONE);
-    assert_eq!(
-        rig.sql(&states("access")).await,
-        ["evt_0|done|", "evt_1|stale|the event evt_2 is newer", "evt_2|done|"]
-    );
+    assert_eq!(rig.states("access").await, ["evt_0|done|", "evt_1|stale|the event evt_2 is newer", "evt_2|done|"]);
     let changes = "select change -> 'before' ->> 'status', change -> 'after' ->> 'status' from @access.actions where state = 'done' order by 2";
     assert_eq!(rig.sql(changes).await, ["|trialing", "trialing|unpaid"]);
 }
@@ -53,7 +36,7 @@ async fn case_20_created_and_updated_in_one_second_end_active() {
             subscription(&format!("evt_{customer}_{change}"), change, 100, &format!("{customer}/sub"), status)
         };
         let events = [event("created", "incomplete"), event("updated", "active")];
-        in_turn(&rig, &all, "access", &order.map(|index| &events[index])).await;
+        rig.in_turn(&all, "access", &order.map(|index| &events[index])).await;
         assert_eq!(all.features("billing", customer).await, ["pro"]);
     }
 }
@@ -64,10 +47,10 @@ async fn case_23_access_stays_until_both_subscriptions_end() {
     let all = rig.serve("all").await;
     let start = |id, which| subscription(id, "created", 100, which, "active");
     let end = |id, which| subscription(id, "deleted", 200, which, "canceled");
-    in_turn(&rig, &all, "access", &[&start("evt_1", "cus_1/a"), &start("evt_2", "cus_1/b"), &end("evt_3", "cus_1/a")])
+    rig.in_turn(&all, "access", &[&start("evt_1", "cus_1/a"), &start("evt_2", "cus_1/b"), &end("evt_3", "cus_1/a")])
         .await;
     assert_eq!(all.features("billing", "cus_1").await, ["pro"]);
-    in_turn(&rig, &all, "access", &[&end("evt_4", "cus_1/b")]).await;
+    rig.in_turn(&all, "access", &[&end("evt_4", "cus_1/b")]).await;
     assert_eq!(all.features("billing", "cus_1").await, NONE);
 }
 
@@ -76,14 +59,11 @@ async fn a_tie_is_held_until_a_newer_event_settles_it() {
     let rig = Rig::new(&[BILLING, ACCESS]).await;
     let all = rig.serve("all").await;
     let update = |id, time, status| subscription(id, "updated", time, "cus_1/sub_1", status);
-    in_turn(&rig, &all, "access", &[&update("evt_1", 100, "active"), &update("evt_2", 100, "unpaid")]).await;
-    assert_eq!(
-        rig.sql(&states("access")).await[1],
-        "evt_2|held|the event evt_1 has the same position and another state"
-    );
+    rig.in_turn(&all, "access", &[&update("evt_1", 100, "active"), &update("evt_2", 100, "unpaid")]).await;
+    assert_eq!(rig.states("access").await[1], "evt_2|held|the event evt_1 has the same position and another state");
 
-    in_turn(&rig, &all, "access", &[&update("evt_3", 101, "active")]).await;
-    assert_eq!(rig.sql(&states("access")).await[1], "evt_2|stale|the event evt_3 is newer");
+    rig.in_turn(&all, "access", &[&update("evt_3", 101, "active")]).await;
+    assert_eq!(rig.states("access").await[1], "evt_2|stale|the event evt_3 is newer");
     assert_eq!(all.features("billing", "cus_1").await, ["pro"]);
 }
 
@@ -95,12 +75,11 @@ async fn each_crm_field_ends_at_its_newest_event() {
     let newer = update("evt_2", 200, json!({ "id": "cus_1", "email": "new@example.com" }));
     let older =
         update("evt_1", 100, json!({ "id": "cus_1", "email": "old@example.com", "name": "'; drop table records; --" }));
-    in_turn(&rig, &all, "contacts", &[&newer, &older]).await;
+    rig.in_turn(&all, "contacts", &[&newer, &older]).await;
     let record = "select fields ->> 'stripe_id', fields ->> 'email', fields ->> 'name' from @contacts.records";
     assert_eq!(rig.sql(record).await, ["cus_1|new@example.com|'; drop table records; --"]);
 
-    in_turn(
-        &rig,
+    rig.in_turn(
         &all,
         "contacts",
         &[&update("evt_3", 300, json!({ "id": "cus_1", "email": "new@example.com", "name": null }))],

@@ -1,7 +1,6 @@
 //! One test's own servers, configuration and processes.
 
 pub mod broker;
-pub mod receiver;
 mod service;
 pub mod stripe;
 
@@ -82,10 +81,34 @@ subject = "Receipt {{ body.data.object.id }}"
 text = "We received {{ body.data.object.amount_paid | money(body.data.object.currency) }}."
 "#;
 
+/// An http effect named `app` that forwards every event. `settings` must say whether the receiver deduplicates.
+pub fn forward(url: &str, settings: &str) -> String {
+    format!(
+        "[effects.app]\nkind = 'http'\nurl = '{url}'\nlease = '2s'\nretry_delay = '50ms'\n{settings}\n\
+         [[effects.app.rules]]\nname = 'all'\nsource = 'billing'\ntypes = ['*']\n"
+    )
+}
+
+/// Keeps a stand-in from answering until the test lets it.
+#[derive(Clone, Default)]
+pub struct Gate(tokio::sync::watch::Sender<bool>);
+
+impl Gate {
+    pub async fn pass(&self) {
+        let _ = self.0.subscribe().wait_for(|is_open| *is_open).await;
+    }
+
+    pub fn open(&self) {
+        self.0.send_replace(true);
+    }
+}
+
 pub struct Rig {
     pub broker: Broker,
     pub postgres: Postgres,
     pub mailpit: Mailpit,
+    /// Further variables for every command.
+    pub env: Vec<(&'static str, String)>,
     /// Last, so that it goes after the servers have stopped.
     pub folder: TempDir,
 }
@@ -117,6 +140,7 @@ impl Rig {
             mailpit: Mailpit::start(&tools(), &folder.path().join("mailpit"), free_port(), &["--enable-chaos"])
                 .await
                 .unwrap(),
+            env: Vec::new(),
             folder,
         }
     }
@@ -131,18 +155,20 @@ impl Rig {
         self.succeed("migrate").await;
     }
 
-    /// `line` is a command line without quotes. It runs `hooklatch`, unless it starts with `courier`.
+    /// `line` is a command line without quotes.
     pub fn command(&self, line: &str) -> Command {
-        let (mut command, line) = match line.strip_prefix("courier ") {
-            Some(line) => (Command::new(Path::new(HOOKLATCH).with_file_name("examples/courier")), line),
-            None => (Command::new(HOOKLATCH), line),
-        };
+        self.program(Path::new(HOOKLATCH), line)
+    }
+
+    pub fn program(&self, program: &Path, line: &str) -> Command {
+        let mut command = Command::new(program);
         command.args(line.split(' ')).current_dir(self.folder.path()).env_remove("HOOKLATCH_CONFIG");
         command
             .env("STREAM_URL", self.broker.url())
             .env("DATABASE_URL", &self.postgres.url)
             .env("STRIPE_SECRET", stripe::SECRET);
         command.env("SMTP_URL", format!("smtp://127.0.0.1:{}", self.mailpit.smtp_port));
+        command.envs(self.env.iter().cloned());
         command
     }
 
@@ -186,6 +212,19 @@ impl Rig {
         eventually(expected, async || self.sql(statement).await).await;
     }
 
+    /// Delivers the events so that `effect` has handled each before the next arrives.
+    pub async fn in_turn(&self, ingress: &Service, effect: &str, events: &[&serde_json::Value]) {
+        for event in events {
+            ingress.deliver(event).await;
+            self.settle(&[effect]).await;
+        }
+    }
+
+    /// Each of the effect's actions as `event|state|reason`.
+    pub async fn states(&self, effect: &str) -> Vec<String> {
+        self.sql(&format!("select event_id, state, a.reason from @{effect}.actions a join @{effect}.receipts using (event_key) order by 1")).await
+    }
+
     /// The subjects in the mailbox, sorted.
     pub async fn subjects(&self) -> Vec<String> {
         let mut subjects = Vec::from_iter(self.mailpit.messages().await.unwrap().into_iter().map(|mail| mail.subject));
@@ -212,7 +251,10 @@ impl Rig {
             .await;
             if *name != "inbox" {
                 self.await_sql(
-                    &format!("select state, reason from @{name}.actions where state in ('pending', 'running')"),
+                    &format!(
+                        "select state, reason from @{}.actions where state in ('pending', 'running')",
+                        name.replace('-', "_")
+                    ),
                     &[],
                 )
                 .await;

@@ -30,7 +30,7 @@ pub fn customer(id: &str, created: i64, customer: &str, email: &str) -> Value {
 /// `subscription` is `customer/subscription`.
 pub fn subscription(id: &str, change: &str, created: i64, subscription: &str, status: &str) -> Value {
     let (customer, _) = subscription.split_once('/').unwrap();
-    let items = json!({ "data": [{ "price": { "id": "price_pro", "product": "prod_1" } }] });
+    let items = json!({ "data": [{ "price": { "id": "price_pro", "product": "prod_1" }, "current_period_end": 4_000_000_000_i64 }] });
     let object = json!({ "id": subscription, "customer": customer, "status": status, "items": items });
     event(id, &format!("customer.subscription.{change}"), created, object)
 }

@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::json;
 use testkit::{
+    Direction, Proxy,
     local::{Mailpit, free_port, http_client},
     tools,
 };
@@ -94,4 +95,69 @@ async fn tls_and_a_password_work_and_a_wrong_one_pauses() {
         rig.settle(&["mail"]).await;
         assert_eq!(rig.subjects().await, ["Receipt in_1"]);
     }
+}
+
+#[tokio::test]
+async fn case_38_week_old_events_are_held() {
+    let rig = Rig::new(&[BILLING, MAIL]).await;
+    let aged = |number, days: i64| {
+        let mut event = invoice_paid(&format!("evt_{number}"), &format!("in_{number}"));
+        event["created"] = json!(now() - days * 86_400);
+        event
+    };
+    rig.in_turn(&rig.serve("all").await, "mail", &[&aged(1, 7), &aged(2, 2)]).await;
+    assert_eq!(rig.states("mail").await, ["evt_1|held|the event is older than `max_age`", "evt_2|done|"]);
+    assert_eq!(rig.subjects().await, ["Receipt in_2"]);
+}
+
+#[tokio::test]
+async fn case_41_html_from_a_template_file_is_escaped() {
+    let rig = Rig::unconfigured().await;
+    let template = rig.folder.path().join("receipt.html");
+    fs::write(&template, "\u{feff}<p>{{ body.data.object.id }}</p>\r\n").unwrap();
+    rig.migrate(&[BILLING, MAIL, "html.file = 'receipt.html'"]).await;
+    rig.in_turn(&rig.serve("all").await, "mail", &[&invoice_paid("evt_1", "<script>")]).await;
+
+    let id = rig.mailpit.messages().await.unwrap().remove(0).id;
+    let mail: serde_json::Value = http_client()
+        .get(format!("{}/api/v1/message/{id}", rig.mailpit.web_url))
+        .send()
+        .await
+        .unwrap()
+        .json()
+        .await
+        .unwrap();
+    assert_eq!(
+        (mail["HTML"].as_str().unwrap().trim(), mail["Text"].as_str().unwrap().trim()),
+        ("<p>&lt;script&gt;</p>", "We received 15.00 USD.")
+    );
+
+    // The file is part of the rule.
+    fs::write(&template, "other").unwrap();
+    Service::spawn(rig.command("serve effect mail"), rig.folder.path()).await.reports("other rules").await;
+}
+
+#[tokio::test]
+async fn a_lookup_settles_an_unknown_mail_only_if_it_finds_it() {
+    let rig = Rig::unconfigured().await;
+    let lookup = format!(
+        "lookup.url = '{}/api/v1/search?query=message-id:{{{{ action.key }}}}'\nlookup.found_when = 'response.messages_count > 0'\nfrom =",
+        rig.mailpit.web_url
+    );
+    rig.migrate(&[BILLING, &MAIL.replace("from =", &lookup)]).await;
+    let smtp = Proxy::start(rig.mailpit.smtp_port).await;
+    let mut command = rig.command("serve all");
+    command.env("SMTP_URL", format!("smtp://127.0.0.1:{}", smtp.port));
+    let all = rig.start(command).await;
+
+    // One loses the server's reply, and the other the message itself.
+    for (number, direction, pattern) in [(1, Direction::ToClient, "queued as"), (2, Direction::ToServer, "Subject:")] {
+        smtp.hold(direction, pattern);
+        all.deliver(invoice_paid(&format!("evt_{number}"), &format!("in_{number}"))).await;
+        smtp.holding().await;
+        smtp.cut();
+    }
+    let states = "select state, reason ~ 'lookup found|not found' from @mail.actions order by created_at";
+    rig.await_sql(states, &["done|t", "unknown|t"]).await;
+    assert_eq!(rig.subjects().await, ["Receipt in_1"]);
 }

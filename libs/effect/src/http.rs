@@ -1,0 +1,154 @@
+//! For effects that call an HTTP API.
+
+use std::time::Duration;
+
+use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
+use ledger::effect::Outcome;
+pub use providers::parse_url;
+pub use reqwest::{self, Client, RequestBuilder, StatusCode, Url};
+use reqwest::{
+    header::{HeaderMap, HeaderName, HeaderValue, RETRY_AFTER},
+    redirect::Policy,
+};
+use serde_json::Value;
+
+use crate::{
+    Section,
+    config::{Fault, Secret},
+};
+
+const MAX_ANSWER: usize = 4 << 20;
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
+
+/// A client that follows no redirects. An unrepeatable effect should not reuse connections: a request on one that
+/// the server has just closed would be unknown.
+pub fn client(reuses_connections: bool) -> anyhow::Result<Client> {
+    let builder = Client::builder()
+        .redirect(Policy::none())
+        .retry(reqwest::retry::never())
+        .connect_timeout(Duration::from_secs(10));
+    let builder = builder.user_agent(concat!("hooklatch/", env!("CARGO_PKG_VERSION")));
+    Ok(builder.pool_max_idle_per_host(if reuses_connections { usize::MAX } else { 0 }).build()?)
+}
+
+/// A destination's base URL: the key `base_url` of `section`, or its usual one.
+pub struct BaseUrl(Option<Secret<Url>>, &'static str);
+
+impl BaseUrl {
+    pub fn read(section: &Section, usual: &'static str) -> Self {
+        Self(section.secret("base_url", parse_url), usual)
+    }
+
+    /// Without a slash at its end.
+    pub fn resolve(&self) -> Result<String, Fault> {
+        let url = self.0.as_ref().map(Secret::resolve).transpose()?;
+        Ok(url.as_ref().map_or(self.1, Url::as_str).trim_end_matches('/').to_owned())
+    }
+}
+
+/// A table of request headers, each of which may be a secret.
+#[derive(Clone)]
+pub struct Headers(Vec<(HeaderName, Secret<HeaderValue>)>);
+
+impl Headers {
+    pub fn read(table: &Section) -> Self {
+        let value = |text: &str| text.parse().map_err(|_| "write it on one line".to_owned());
+        let header = |key: &str| {
+            let name =
+                key.parse().map_err(|_| table.fault(key, "this is not a header's name", "use letters, digits and `-`"));
+            name.ok().zip(table.secret(key, value))
+        };
+        Self(table.keys().filter_map(header).collect())
+    }
+
+    pub fn resolve(&self) -> Result<HeaderMap, Fault> {
+        self.0.iter().map(|(name, value)| Ok((name.clone(), value.resolve()?))).collect()
+    }
+}
+
+pub struct Answer {
+    pub status: StatusCode,
+    pub retry_after: Option<Duration>,
+    /// As much as came, up to a limit. The status alone says whether the request succeeded.
+    pub body: Vec<u8>,
+}
+
+/// Without an answer, the error is a pause if no connection was made, and otherwise unknown.
+pub async fn send(request: RequestBuilder) -> Result<Answer, Outcome> {
+    let mut response = request.send().await.map_err(|error| {
+        // A URL can hold a secret, or something from an event.
+        let (is_connect, is_builder) = (error.is_connect(), error.is_builder());
+        match telemetry::chain(&error.without_url()) {
+            cause if is_connect => Outcome::pause(format_args!("no connection: {cause}")),
+            cause if is_builder => Outcome::Rejected(cause),
+            cause => Outcome::Unknown(format!("no answer: {cause}")),
+        }
+    })?;
+    let retry_after =
+        response.headers().get(RETRY_AFTER).and_then(|value| retry_after(value.to_str().ok()?, Timestamp::now()));
+    let mut body = Vec::new();
+    while body.len() < MAX_ANSWER
+        && let Ok(Some(chunk)) = response.chunk().await
+    {
+        body.extend(chunk);
+    }
+    Ok(Answer { status: response.status(), retry_after, body })
+}
+
+fn retry_after(text: &str, now: Timestamp) -> Option<Duration> {
+    let date = || DateTimeParser::new().parse_timestamp(text).ok()?.duration_since(now).try_into().ok();
+    let wait = text.trim().parse().ok().map(Duration::from_secs).or_else(date)?;
+    (!wait.is_zero()).then(|| wait.min(MAX_RETRY_AFTER))
+}
+
+impl Answer {
+    /// Null if the body is not JSON.
+    pub fn json(&self) -> Value {
+        serde_json::from_slice(&self.body).unwrap_or_default()
+    }
+
+    /// The status and the start of the body, for an action's reason.
+    pub fn describe(&self) -> String {
+        format!("{} {}", self.status, String::from_utf8_lossy(&self.body[..self.body.len().min(500)]))
+            .trim_end()
+            .to_owned()
+    }
+
+    /// A pause that names only the status, since its reason is logged.
+    pub fn pause(&self) -> Outcome {
+        Outcome::Pause { reason: format!("the destination answers {}", self.status), after: self.retry_after }
+    }
+
+    pub fn retry(&self) -> Outcome {
+        Outcome::Retry { reason: self.describe(), after: self.retry_after }
+    }
+
+    /// What the status means where a destination says nothing else. `docs/effects.md` has this as a table.
+    pub fn outcome(&self) -> Outcome {
+        match self.status.as_u16() {
+            200..300 => Outcome::done(),
+            // Servers also answer so after they have handled a POST.
+            302 | 303 => Outcome::Unknown(self.describe()),
+            300..400 | 401 | 407 | 410 | 429 => self.pause(),
+            // A 403 or 404 may be about this action or about all. If all, the runtime pauses.
+            403 | 404 | 405 | 408 | 423 | 425 | 501 | 503 => self.retry(),
+            400..=499 => Outcome::Rejected(self.describe()),
+            _ => Outcome::Unknown(self.describe()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date_and_has_a_cap() {
+        let seconds = |text| retry_after(text, "2026-12-31T10:00:00Z".parse().unwrap()).map(|wait| wait.as_secs());
+        assert_eq!(
+            (seconds("7"), seconds("Thu, 31 Dec 2026 10:01:00 GMT"), seconds("99999999")),
+            (Some(7), Some(60), Some(86_400))
+        );
+        assert_eq!((seconds("soon"), seconds("Thu, 31 Dec 2026 09:00:00 GMT")), (None, None));
+    }
+}

@@ -1,0 +1,63 @@
+//! A rule's request, and what it becomes for one event.
+
+use effect::{Escape, Event, PlanError, Section, Template, http::Url};
+use serde::{Deserialize, Serialize};
+
+const JSON: &str = "application/json";
+const FORM: &str = "application/x-www-form-urlencoded";
+
+pub(crate) struct Shape {
+    method: &'static str,
+    path: Option<Template>,
+    /// Without one, the body is the event's own.
+    body: Option<(Template, &'static str)>,
+}
+
+/// Stored when it is planned, so that every attempt sends the same bytes.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Call {
+    pub method: String,
+    path: String,
+    pub content_type: String,
+    pub body: String,
+}
+
+impl Shape {
+    pub fn read(rule: &Section) -> Option<Self> {
+        if rule.has("json") && rule.has("form") {
+            rule.fault("form", "a request has one body", "remove `json` or `form`");
+        }
+        let json = Template::optional(rule, "json", Escape::Json).map(|template| (template, JSON));
+        let form = Template::optional(rule, "form", Escape::Url).map(|template| (template, FORM));
+        let method = rule.choice("method", &["POST", "PUT", "PATCH", "DELETE"].map(|method| (method, method)));
+        Some(Self {
+            method: method.unwrap_or("POST"),
+            path: Template::optional(rule, "path", Escape::Url),
+            body: json.or(form),
+        })
+    }
+
+    pub fn call(&self, event: &Event) -> Result<Call, PlanError> {
+        let (body, content_type) = match &self.body {
+            Some((template, content_type)) => (template.render(event.context())?, *content_type),
+            None => (event.body.raw().to_owned(), JSON),
+        };
+        let path = self.path.as_ref().map(|path| path.render(event.context())).transpose()?.unwrap_or_default();
+        Ok(Call { method: self.method.into(), path, content_type: content_type.into(), body })
+    }
+}
+
+impl Call {
+    /// Only a path and query are added, so nothing in an event can change the host.
+    pub fn url(&self, base: &Url) -> Url {
+        let (path, query) = self.path.split_once('?').unwrap_or((&self.path, ""));
+        let mut url = base.clone();
+        if !path.is_empty() {
+            url.set_path(&format!("{}/{}", base.path().trim_end_matches('/'), path.trim_start_matches('/')));
+        }
+        if !query.is_empty() {
+            url.set_query(Some(&base.query().map_or_else(|| query.to_owned(), |own| format!("{own}&{query}"))));
+        }
+        url
+    }
+}

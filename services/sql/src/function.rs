@@ -1,0 +1,81 @@
+//! `migrate` turns each statement into a function in the effect's schema. A batch is then one round trip, and
+//! PostgreSQL itself converts each value to its parameter's type. Functions are named by their statement's hash
+//! and never dropped, so an action that waits through a change still runs the statement that it was planned for.
+
+use effect::{
+    Transaction,
+    anyhow::{self, ensure},
+    sqlx::{self, AssertSqlSafe, Executor, SqlSafeStr, Statement},
+};
+use envelope::{Key, KeyBuilder};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Id(Key);
+
+impl Id {
+    pub fn of(statement: &str) -> Self {
+        Self(KeyBuilder::new("statement").part(statement).finish())
+    }
+
+    /// It takes the parameters as one JSON list, and gives the number of rows.
+    pub fn function(self, schema: &str) -> String {
+        format!("{schema}.run_{}", self.0.simple())
+    }
+}
+
+pub(crate) async fn create(tx: &mut Transaction, statement: &str, params: usize) -> anyhow::Result<()> {
+    let function = Id::of(statement).function(tx.schema());
+    // This is where a typo fails, and a second statement too.
+    let prepared = tx.prepare(AssertSqlSafe(statement).into_sql_str()).await?;
+    let types = prepared.parameters().and_then(|types| types.left()).unwrap_or_default();
+    ensure!(types.len() == params, "it has {} parameters, and `params` has {params}", types.len());
+
+    // With -1, so that `char` is not named as `char(1)`, which would cut its value.
+    let names = sqlx::query_scalar(
+        "select format_type(type, -1) from unnest($1) with ordinality as types (type, place) order by place",
+    );
+    let types: Vec<String> =
+        names.bind(Vec::from_iter(types.iter().map(|kind| kind.oid()))).fetch_all(&mut **tx).await?;
+    let arguments = Vec::from_iter(types.iter().enumerate().map(|(index, kind)| convert(index, kind))).join(", ");
+
+    // The line break ends a comment at the statement's end.
+    let statement = statement.trim_end().trim_end_matches(';');
+    let run = match prepared.columns() {
+        [] => format!("{statement}\n; get diagnostics hooklatch_rows = row_count;"),
+        _ => format!("for hooklatch_row in {statement}\nloop hooklatch_rows := hooklatch_rows + 1; end loop;"),
+    };
+    let definitions = format!(
+        "create or replace function {function}_typed({}) returns bigint language plpgsql as $hooklatch$
+            #variable_conflict use_column
+            declare hooklatch_rows bigint := 0; hooklatch_row record;
+            begin {run} return hooklatch_rows; end
+         $hooklatch$;
+         create or replace function {function}(params jsonb) returns bigint language plpgsql as $hooklatch$
+            begin return {function}_typed({arguments}); end
+         $hooklatch$",
+        types.join(", ")
+    );
+    tx.execute(sqlx::raw_sql(AssertSqlSafe(definitions))).await?;
+    Ok(())
+}
+
+/// An expression that makes a value of the type `kind` of the list's element.
+fn convert(index: usize, kind: &str) -> String {
+    let (json, text) = (format!("nullif(params -> {index}, 'null')"), format!("(params ->> {index})"));
+    match kind {
+        "json" | "jsonb" => format!("{json}::{kind}"),
+        // Providers give times as Unix seconds, or as text with an offset. A type without a zone gets UTC.
+        "timestamp with time zone" | "timestamp without time zone" | "date" => {
+            let zone = if kind == "timestamp with time zone" { "" } else { " at time zone 'UTC'" };
+            format!(
+                "case when jsonb_typeof({json}) = 'number' then (to_timestamp({text}::float8){zone})::{kind} \
+                 when {text} ~ ':.*([Zz]|[+-][0-9:]+)$' then ({text}::timestamptz{zone})::{kind} else {text}::{kind} end"
+            )
+        }
+        _ if kind.ends_with("[]") => {
+            format!("case when {json} is not null then array(select jsonb_array_elements_text({json}))::{kind} end")
+        }
+        _ => format!("{text}::{kind}"),
+    }
+}
