@@ -1,6 +1,6 @@
 SHELL := bash
 .DEFAULT_GOAL := help
-.PHONY: help run demo test test-all lint tools build
+.PHONY: help run demo test test-all bench-admin lint tools build
 
 export HOOKLATCH_TOOLS := $(CURDIR)/.tools
 HOOKLATCH := $(or $(CARGO_TARGET_DIR),target)/debug/hooklatch
@@ -8,11 +8,11 @@ PLAYGROUND := .hooklatch
 STREAM ?= nats
 
 help: ## List these commands
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
 
-run: tools build ## Start hooklatch on private servers, show a short story, and keep serving; also STREAM=kafka
+run: tools build ## Start hooklatch on private servers, show a short story, and keep serving; also STREAM=kafka, TRACING=1
 	@[ -e $(PLAYGROUND)/hooklatch.toml ] || $(HOOKLATCH) --config $(PLAYGROUND)/hooklatch.toml init >/dev/null
-	@exec $(HOOKLATCH) --config $(PLAYGROUND)/hooklatch.toml dev --stream $(STREAM) --data $(PLAYGROUND)/on-$(STREAM) --demo
+	@exec $(HOOKLATCH) --config $(PLAYGROUND)/hooklatch.toml dev --stream $(STREAM) $(if $(TRACING),--tracing) --data $(PLAYGROUND)/on-$(STREAM) --demo
 
 demo: tools build ## The same story on fresh data and free ports; fails if the outcome is wrong
 	@scripts/demo.sh $(HOOKLATCH) --stream $(STREAM)
@@ -20,16 +20,20 @@ demo: tools build ## The same story on fresh data and free ports; fails if the o
 test: tools ## Run the tests, which start their own servers
 	cargo test --locked --workspace
 
-test-all: test ## Also test on Kafka (Java 17, Maven), the Python example and a generated effect
-	@scripts/tools.sh .tools kafka python
-	cargo test --locked --workspace --test it -- --ignored
-	HOOKLATCH_TEST_STREAM=kafka cargo test --locked --workspace --test it -- core:: streams::
+test-all: test ## Also test on Kafka (Java 17, Maven), in Chromium, with Jaeger, the Python example and a generated effect
+	@scripts/tools.sh .tools kafka python chromium jaeger
+	cargo test --locked --workspace --test it -- --ignored --skip benchmark
+	HOOKLATCH_TEST_STREAM=kafka cargo test --locked --workspace --test it -- --include-ignored core:: streams:: operate::replays operate::traces
+
+bench-admin: tools ## Time the admin API on a million events
+	cargo test --locked --workspace --test it -- --ignored --nocapture benchmark_a_million_events
 
 lint: ## Check formatting, and run the linters
-	@scripts/tools.sh .tools rust shellcheck python
+	@scripts/tools.sh .tools rust shellcheck python biome
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	.tools/bin/shellcheck .ci/run scripts/*.sh
+	.tools/bin/biome ci --error-on-warnings services/admin/console
 	.tools/python/bin/ruff check --no-cache --line-length 120 examples
 	.tools/python/bin/ruff format --no-cache --line-length 120 --check examples/python-receiver
 	.tools/python/bin/mypy --strict --cache-dir .tools/mypy examples/python-receiver

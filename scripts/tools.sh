@@ -16,6 +16,7 @@ KAFKA_VERSION=4.1.1
 RUFF_VERSION=0.17.8
 MYPY_VERSION=2.5.0
 JAEGER_VERSION=1.75.0
+BIOME_VERSION=2.6.12
 SHELLCHECK_VERSION=0.11.0
 
 mkdir -p "${1:?usage: tools.sh DIR NAME...}/bin"
@@ -87,7 +88,7 @@ link_postgres() {
   for folder in "$bin" "$(dirname "$(command -v postgres || echo /)")" "$dir/postgresql/bin" \
     /usr/lib/postgresql/*/bin /usr/pgsql-*/bin /opt/homebrew/opt/postgresql*/bin; do
     if [ -x "$folder/initdb" ] && recent "$POSTGRES_OLDEST" "$folder/postgres" --version; then
-      [ "$folder" = "$bin" ] || ln -sf "$folder/postgres" "$folder/initdb" "$folder/psql" "$bin/"
+      [ "$folder" = "$bin" ] || ln -sf "$folder/postgres" "$folder/initdb" "$bin/"
       return
     fi
   done
@@ -177,6 +178,20 @@ get_jaeger() {
   # Its go.mod has a `replace`, which `go install` refuses.
   (cd "$dir/jaeger" && go mod init tools && go get -tool "github.com/jaegertracing/jaeger/cmd/jaeger@v$JAEGER_VERSION" &&
     go build -gcflags=all='-N -l' -ldflags=-w -o "$bin/jaeger" github.com/jaegertracing/jaeger/cmd/jaeger) 2>&1 | sed '/^go: /d' >&2
+}
+
+get_chromium() {
+  { have chromium && have chromedriver; } || from_apt chromium chromium-driver ||
+    fail "Chromium and its driver are missing. Install them: sudo apt-get install chromium chromium-driver."
+  ln -sf "$(command -v chromium)" "$(command -v chromedriver)" "$bin/"
+}
+
+# The console's linter. Building hooklatch needs no Node.
+get_biome() {
+  recent "$BIOME_VERSION" "$bin/biome" --version && return
+  have npm || from_apt npm || fail "npm is missing. Install it: sudo apt-get install npm."
+  npm install --silent --no-audit --no-fund --no-update-notifier --prefix "$dir/biome" "@biomejs/biome@$BIOME_VERSION" >&2
+  ln -sf "$dir/biome/node_modules/.bin/biome" "$bin/"
 }
 
 get_shellcheck() {

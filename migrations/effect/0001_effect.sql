@@ -10,6 +10,7 @@ create table {schema}.receipts (
     -- For `same_action`, these belong to an earlier event.
     actions uuid[] not null
 );
+create index receipts_by_age on {schema}.receipts using brin (claimed_at) with (autosummarize = on);
 
 -- One row per piece of business work. A first attempt that succeeded has no other record.
 create table {schema}.actions (
@@ -25,6 +26,12 @@ create table {schema}.actions (
     finished_at timestamptz,
     rule_version integer not null,
     attempts integer not null,
+    -- How often a person has had it done again. Each time has an idempotency key of its own.
+    redone integer not null,
+    -- Whether its key is made from more than the event's ID, and so is kept when its history expires.
+    has_business_key boolean not null,
+    -- A replay planned it, so it waits while live actions are due.
+    is_replayed boolean not null,
     -- The running attempt may have reached the destination.
     sending boolean not null,
     -- Some earlier attempt may have had its effect.
@@ -35,6 +42,7 @@ create table {schema}.actions (
     -- A hash of the rule's text when it planned this action.
     revision text not null,
     reason text,
+    owner text,
     destination_id text,
     -- The destination's state before and after, where the effect knows it.
     change json,
@@ -44,15 +52,19 @@ create table {schema}.actions (
     constraint trouble_has_a_reason check (state in ('pending', 'running', 'done') or reason is not null)
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000, vacuum_index_cleanup = on);
 
-create index actions_due on {schema}.actions (state, due_at) where due_at is not null;
+create index actions_due on {schema}.actions (is_replayed, state, due_at) where due_at is not null;
 create unique index actions_one_running_per_resource on {schema}.actions (resource)
     where state = 'running' and resource is not null;
+create index actions_by_time on {schema}.actions (created_at);
+create index actions_unfinished on {schema}.actions (state, created_at) where finished_at is null;
+create index actions_unfinished_of_event on {schema}.actions (event_key) where finished_at is null;
 create index actions_held on {schema}.actions (resource) where state = 'held' and resource is not null;
 
 -- What an unfinished action needs in order to run, or to be planned again. It goes when the action finishes.
 create table {schema}.contents (
     effect_key uuid primary key,
     hold_after timestamptz,
+    trace json,
     claim json,
     -- Null where planning failed.
     input json,
@@ -79,3 +91,42 @@ create table {schema}.resources (
     heads json not null,
     updated_at timestamptz not null default now()
 ) with (fillfactor = 80);
+
+-- The business keys of actions whose history has expired.
+create table {schema}.spent_keys (
+    effect_key uuid primary key,
+    finished_at timestamptz not null
+);
+
+-- A replay's own receipts: each replay plans each event once, however often the stream brings it.
+create table {schema}.replay_receipts (
+    event_key uuid not null,
+    replay_id uuid not null,
+    claimed_at timestamptz not null,
+    is_preview boolean not null,
+    -- Why the event was not planned.
+    skipped text,
+    primary key (event_key, replay_id)
+);
+create index replay_receipts_by_age on {schema}.replay_receipts using brin (claimed_at);
+
+-- What a replay did about each action, or for a preview would do.
+create table {schema}.replay_actions (
+    replay_id uuid not null,
+    effect_key uuid not null,
+    event_key uuid not null,
+    rule text not null,
+    verdict text not null,
+    reason text,
+    primary key (replay_id, effect_key),
+    foreign key (event_key, replay_id) references {schema}.replay_receipts on delete cascade
+);
+create index replay_actions_of_event on {schema}.replay_actions (event_key, replay_id);
+
+-- An operator's pause lasts until it is lifted. A destination's lasts while a worker keeps reporting it.
+create table {schema}.pauses (
+    kind text primary key check (kind in ('operator', 'destination')),
+    reason text not null,
+    since timestamptz not null default now(),
+    seen_at timestamptz not null default now()
+);

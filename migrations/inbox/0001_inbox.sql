@@ -3,6 +3,8 @@ create table {schema}.events (
     event_key uuid primary key,
     fingerprint uuid not null,
     delivery_id uuid not null,
+    -- The delivery whose version an operator chose over the first.
+    accepted_id uuid,
     received_at timestamptz not null,
     occurred_at timestamptz,
     fingerprint_version integer not null,
@@ -19,6 +21,13 @@ create table {schema}.events (
     correlation_id text,
     traceparent text
 );
+-- A provider's text is indexed by its hash, which is short whatever the text's length.
+create index events_by_time on {schema}.events (received_at);
+create index events_by_id on {schema}.events (hashtext(event_id));
+create index events_by_object on {schema}.events (hashtext(object_id), received_at) where object_id is not null;
+create index events_by_account on {schema}.events (hashtext(account), received_at) where account is not null;
+create index events_by_type on {schema}.events (hashtext(event_type), received_at);
+create index events_by_source on {schema}.events (hashtext(source), received_at);
 
 -- Every delivery that did not claim an event.
 create table {schema}.later_deliveries (
@@ -52,8 +61,11 @@ create table {schema}.quarantine (
     event_id text,
     event_type text,
     reason text not null,
+    closed_at timestamptz,
     constraint one_entry_per_version unique (event_key, fingerprint)
 );
+create index quarantine_open on {schema}.quarantine (received_at) where closed_at is null;
+create index quarantine_closed on {schema}.quarantine (closed_at) where closed_at is not null;
 
 create view {schema}.deliveries as
 select delivery_id, event_key, received_at, 'first' as verdict, source, origin, secret_index, provider_delivery_id, traceparent
@@ -72,3 +84,17 @@ from {schema}.events e,
         from {schema}.later_deliveries d
         where d.event_key = e.event_key
     ) later;
+
+create table {schema}.replays (
+    id uuid primary key,
+    created_at timestamptz not null,
+    finished_at timestamptz,
+    state text not null check (state in ('running', 'done', 'cancelled')),
+    actor text not null,
+    request jsonb not null,
+    -- Where it has got to, and what came of it so far.
+    progress jsonb not null,
+    -- When a runner last took a step. Replays take turns by it.
+    stepped_at timestamptz not null
+);
+create index replays_running on {schema}.replays (stepped_at) where state = 'running';

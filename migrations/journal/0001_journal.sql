@@ -37,3 +37,26 @@ create table {schema}.undecodable (
     reason text not null,
     bytes bytea not null
 );
+
+-- Who changed what, and why. `subject` is an action, a quarantined delivery or a replay.
+create table {schema}.decisions (
+    number bigint generated always as identity primary key,
+    at timestamptz not null default now(),
+    actor text not null,
+    decision text not null,
+    subject uuid,
+    note text not null
+);
+create index decisions_on_subject on {schema}.decisions (subject);
+
+-- Deliveries or results per minute, so that an overview reads no large table. `shard` keeps two processes from
+-- waiting on one row.
+create table {schema}.counts (
+    minute timestamptz not null,
+    source text not null,
+    what text not null,
+    shard integer not null,
+    count bigint not null,
+    last_at timestamptz not null,
+    primary key (minute, source, what, shard)
+) with (fillfactor = 70);

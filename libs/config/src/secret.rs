@@ -44,6 +44,14 @@ impl fmt::Debug for Hidden {
     }
 }
 
+impl Secret {
+    /// One that the program has made, and the file knows nothing of.
+    pub fn made(text: String) -> Self {
+        let place = Place { file: "".into(), line: 0, key: String::new() };
+        Self { place, origin: Origin::Literal(text), parse: Arc::new(Hidden::parse) }
+    }
+}
+
 impl<T> Secret<T> {
     pub fn resolve(&self) -> Result<T, Fault> {
         let text = match &self.origin {

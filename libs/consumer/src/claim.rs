@@ -5,7 +5,11 @@ use std::sync::Arc;
 use envelope::{Batch, Envelope};
 use ledger::{Transaction, journal, manifest::Manifest};
 use stream::{Stream, Subscription};
-use telemetry::{Condition, Shutdown};
+use telemetry::{
+    Condition, Shutdown,
+    trace::{self, Traced},
+};
+use tracing::Span;
 
 use crate::{Consumer, Error, in_time};
 
@@ -28,12 +32,21 @@ pub trait Claim: Send + Sync + 'static {
 
     /// For what must not happen unless the claim is committed, such as counting it.
     fn committed(&self, claimed: Self::Claimed);
+
+    /// A word for what came of one envelope, for its span.
+    fn outcome(claimed: &Self::Claimed, envelope: &Envelope) -> &'static str;
+
+    /// Forgets a small batch of what has expired, and gives whether there may be more.
+    fn prune(&self, tx: &mut Transaction) -> impl Future<Output = Result<bool, ledger::Error>> + Send;
+
+    /// Sets the gauges that are read from the ledger.
+    fn export(&self, tx: &mut Transaction) -> impl Future<Output = Result<(), ledger::Error>> + Send;
 }
 
 /// Whenever it cannot claim, a consumer leaves the stream, so that it holds no messages that another process could.
 pub(crate) async fn run(
     consumer: Consumer,
-    claim: impl Claim,
+    claim: Arc<impl Claim>,
     stream: Arc<dyn Stream>,
     condition: Condition,
     shutdown: Shutdown,
@@ -43,8 +56,9 @@ pub(crate) async fn run(
         let result = async {
             let mut subscription = joined?;
             condition.ok();
-            let followed =
-                consumer.follow(&mut *subscription, &claim, &shutdown, || delays = telemetry::reconnect_delays()).await;
+            let followed = consumer
+                .follow(&*stream, &mut *subscription, &*claim, &shutdown, || delays = telemetry::reconnect_delays())
+                .await;
             subscription.close().await;
             followed
         };
@@ -63,6 +77,7 @@ impl Consumer {
 
     async fn follow(
         &self,
+        stream: &dyn Stream,
         subscription: &mut dyn Subscription,
         claim: &impl Claim,
         shutdown: &Shutdown,
@@ -70,8 +85,9 @@ impl Consumer {
     ) -> Result<(), Error> {
         while let Some(batch) = shutdown.run_until_cancelled(subscription.next()).await {
             let batch = batch?;
+            let spans = self.spans(stream, &batch.envelopes);
             // Each lost race means that a rival committed, so this ends.
-            while let Err(error) = in_time(self.commit(&batch, claim, claim.prepare(&batch.envelopes))).await {
+            while let Err(error) = in_time(self.commit(&batch, &spans, claim, claim.prepare(&batch.envelopes))).await {
                 if !matches!(&error, Error::Ledger(error) if error.is_race()) || shutdown.is_cancelled() {
                     return Err(error);
                 }
@@ -83,12 +99,22 @@ impl Consumer {
         Ok(())
     }
 
-    async fn commit<C: Claim>(&self, batch: &Batch, claim: &C, prepared: C::Prepared) -> Result<(), Error> {
+    async fn commit<C: Claim>(
+        &self,
+        batch: &Batch,
+        spans: &[Span],
+        claim: &C,
+        prepared: C::Prepared,
+    ) -> Result<(), Error> {
         let (mut tx, manifest) = self.begin().await?;
         let claimed = claim.claim(&mut tx, &batch.envelopes, prepared, &manifest).await?;
         journal::record(&mut tx, batch).await?;
         tx.commit().await?;
 
+        spans
+            .iter()
+            .zip(&batch.envelopes)
+            .for_each(|(span, envelope)| span.outcome(C::outcome(&claimed, envelope), false));
         claim.committed(claimed);
         if let count @ 1.. = batch.undecodable.len() {
             metrics::counter!("hooklatch_undecodable_total", "consumer" => self.name.clone()).increment(count as u64);
@@ -99,6 +125,32 @@ impl Consumer {
             );
         }
         Ok(())
+    }
+
+    /// One in each envelope's own trace, and then for several envelopes one that links them.
+    fn spans(&self, stream: &dyn Stream, envelopes: &[Envelope]) -> Vec<Span> {
+        if !trace::is_on() {
+            return Vec::new();
+        }
+        let (system, name) = stream.destination();
+        let span = |envelope: Option<&Envelope>| {
+            telemetry::span!(
+                format_args!("process {name}"),
+                "consumer",
+                messaging.system = system,
+                messaging.operation.name = "process",
+                "messaging.operation.type" = "process",
+                messaging.destination.name = name,
+                messaging.consumer.group.name = self.name,
+                messaging.batch.message_count = envelope.is_none().then_some(envelopes.len() as i64),
+                source = envelope.map(|envelope| envelope.source.as_str()),
+                event.id = envelope.map(|envelope| envelope.event_id.as_str()),
+                "event.type" = envelope.map(|envelope| envelope.event_type.as_str())
+            )
+        };
+        let batch = (envelopes.len() > 1)
+            .then(|| span(None).linked_to(envelopes.iter().map(|envelope| envelope.traceparent.as_str())));
+        envelopes.iter().map(|envelope| span(Some(envelope)).child_of(&envelope.traceparent)).chain(batch).collect()
     }
 
     /// A process with old rules would give an event a receipt without the action that a new rule wants.

@@ -96,7 +96,7 @@ mod tests {
 
     fn extent(first: i64, next: i64) -> Extent {
         let partitions = vec![Partition { number: 0, origin: 1, first, next }];
-        Extent { stream_id: "new".into(), partitions, max_envelope: 0, has_history: true }
+        Extent { stream_id: "new".into(), partitions, max_envelope: 0, has_history: true, retention: None }
     }
 
     fn gaps(

@@ -7,12 +7,13 @@ mod watch;
 
 use std::{sync::Arc, time::Duration};
 
-use config::Section;
+use config::{Secret, Section};
 use envelope::Key;
-use ledger::{Ledger, Schema, manifest::Manifest, names::Names};
+use ledger::{Ledger, Retention, Schema, manifest::Manifest, names::Names};
 use providers::Sources;
 use stream::Stream;
 use telemetry::Process;
+use url::Url;
 
 pub use claim::Claim;
 pub use migrate::{Migration, shared_names};
@@ -23,13 +24,18 @@ pub struct Shared {
     pub sources: Sources,
     pub stream: stream::Settings,
     pub database: ledger::Settings,
+    pub retention: Retention,
+    pub otlp_url: Option<Secret<Url>>,
 }
 
 impl Shared {
     pub fn read(root: &Section) -> Self {
         let sources = Sources::read(root);
         let stream = stream::Settings::read(root, &sources.environment.key);
-        Self { sources, stream, database: ledger::Settings::read(root) }
+        let resends = sources.iter().map(|source| (format!("the provider of {}", source.name), source.resend_window()));
+        let retention = Retention::read(root, resends.chain([("the stream".to_owned(), stream.retention())]));
+        let otlp_url = root.section("telemetry").secret("otlp_url", providers::parse_url);
+        Self { sources, stream, database: ledger::Settings::read(root), retention, otlp_url }
     }
 }
 
@@ -46,6 +52,11 @@ pub enum Error {
     OtherRules,
     #[error("the configuration would change the keys of past work:\n- {}", .0.join("\n- "))]
     Refused(Vec<String>),
+}
+
+/// An effect's name on the broker.
+pub fn effect_name(effect: &config::Named) -> String {
+    format!("effect-{}", effect.key)
 }
 
 /// One consumer, as the configuration describes it.
@@ -66,7 +77,8 @@ impl Consumer {
     pub fn start(self, claim: impl Claim, stream: Arc<dyn Stream>, essential: bool, process: &mut Process) {
         let condition = process.health.condition(format!("{} claims", self.name), essential);
         let ledger = process.health.condition(format!("{} ledger", self.name), true);
-        process.spawn(watch::run(self.clone(), stream.clone(), ledger, process.shutdown.clone()));
+        let claim = Arc::new(claim);
+        process.spawn(watch::run(self.clone(), claim.clone(), stream.clone(), ledger, process.shutdown.clone()));
         process.spawn(claim::run(self, claim, stream, condition, process.shutdown.clone()));
     }
 

@@ -7,12 +7,19 @@ use ledger::{journal, manifest};
 use stream::{Extent, Stream};
 use telemetry::{Condition, Shutdown};
 
-use crate::{Consumer, Error, gaps, in_time};
+use crate::{Claim, Consumer, Error, gaps, in_time};
 
 const CHECK_LEDGER_EVERY: Duration = Duration::from_secs(1);
+const PRUNE_EVERY: Duration = Duration::from_secs(300);
 const CHECK_STREAM_EVERY: Duration = Duration::from_secs(5);
 
-pub(crate) async fn run(consumer: Consumer, stream: Arc<dyn Stream>, condition: Condition, shutdown: Shutdown) {
+pub(crate) async fn run(
+    consumer: Consumer,
+    claim: Arc<impl Claim>,
+    stream: Arc<dyn Stream>,
+    condition: Condition,
+    shutdown: Shutdown,
+) {
     let ledger = async {
         loop {
             match in_time(async { consumer.manifest(&mut consumer.ledger.begin().await?).await }).await {
@@ -28,10 +35,27 @@ pub(crate) async fn run(consumer: Consumer, stream: Arc<dyn Stream>, condition: 
             consumer.export_backlog(&*stream).await;
             // The conditions already report a broker or database that is down.
             earlier = in_time(consumer.record_gaps(&*stream, earlier)).await.ok();
+            if let Some(retention) = earlier.as_ref().and_then(|extent| extent.retention) {
+                metrics::gauge!("hooklatch_stream_retention_seconds", "consumer" => consumer.name.clone())
+                    .set(retention);
+            }
+            let _ = in_time(async { claim.export(&mut consumer.ledger.begin().await?).await }).await;
             tokio::time::sleep(CHECK_STREAM_EVERY).await;
         }
     };
-    shutdown.run_until_cancelled(async { tokio::join!(ledger, losses) }).await;
+    let prune = || async {
+        let mut tx = consumer.ledger.begin().await?;
+        let has_more = claim.prune(&mut tx).await?;
+        tx.commit().await.map(|()| has_more)
+    };
+    let retention = async {
+        loop {
+            // Even with much to forget, it leaves the database to the claims most of the time.
+            let has_more = in_time(prune()).await.unwrap_or(false);
+            tokio::time::sleep(if has_more { PRUNE_EVERY / 3000 } else { PRUNE_EVERY }).await;
+        }
+    };
+    shutdown.run_until_cancelled(async { tokio::join!(ledger, losses, retention) }).await;
 }
 
 impl Consumer {

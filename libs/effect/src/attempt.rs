@@ -13,6 +13,7 @@ use ledger::{
 };
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tracing::Span;
 use uuid::Uuid;
 
 /// One try of an action.
@@ -33,6 +34,9 @@ pub struct Attempt<Input> {
     /// Counted from 1.
     pub number: u32,
     pub(crate) lease: Option<Lease>,
+    /// The effect key, which `key` differs from once a person has had the action done again.
+    pub(crate) action: Key,
+    pub(crate) span: Span,
 }
 
 #[derive(Clone)]
@@ -49,7 +53,7 @@ impl<Input> Attempt<Input> {
         let Some(lease) = self.lease.as_ref().filter(|lease| !lease.sending.load(SeqCst)) else { return Ok(()) };
         let mark = async {
             let mut tx = lease.ledger.begin().await?;
-            let is_held = actions::mark_sending(&mut tx, self.key, lease.token).await?;
+            let is_held = actions::mark_sending(&mut tx, self.action, lease.token).await?;
             tx.commit().await.map(|()| is_held)
         };
         match consumer::in_time(mark).await {
@@ -67,11 +71,13 @@ impl<Input> Attempt<Input> {
 pub(crate) type Raw = Attempt<String>;
 
 impl Raw {
-    pub(crate) fn of(action: &Action, Lead { parts, values }: Lead, lease: Option<Lease>) -> Self {
+    pub(crate) fn of(action: &Action, Lead { parts, values }: Lead, lease: Option<Lease>, span: Span) -> Self {
         let input = action.content.input.clone().unwrap_or_default();
         Self {
             input,
-            key: action.key,
+            key: action.attempt_key(),
+            action: action.key,
+            span,
             event_key: action.event_key,
             resource: action.resource,
             parts,
@@ -97,6 +103,8 @@ impl Raw {
             in_doubt,
             number,
             lease: self.lease.clone(),
+            action: self.action,
+            span: self.span.clone(),
         })
     }
 }

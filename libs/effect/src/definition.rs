@@ -41,6 +41,7 @@ pub struct Definition {
     pub name: Named,
     pub(crate) planner: Arc<dyn Plan>,
     pub(crate) retries: Retries,
+    pub(crate) retention: ledger::Retention,
     pub(crate) destination: Destination,
     /// The sources that may be asked to settle a tie.
     pub(crate) readable: Vec<Arc<Source>>,
@@ -75,6 +76,7 @@ impl Definition {
     ) -> Option<Self> {
         let Setup { name, section, sources, shared } = *setup;
         let database = shared.database.for_effect(section);
+        let retention = shared.retention.for_effect(section);
         let max_age = section.optional("max_age").or(E::MAX_AGE);
         let mut names = consumer::shared_names(sources);
         names.retired.extend(section.names("retired_rules").into_iter().map(|name| (Kind::Rule, name)));
@@ -103,6 +105,7 @@ impl Definition {
         Some(Self {
             name: name.clone(),
             retries,
+            retention,
             destination: destination?,
             readable: Vec::from_iter(rules.iter().filter(is_readable).map(|rule| rule.source.clone())),
             database,
@@ -125,7 +128,7 @@ impl Definition {
     /// Resolves the database's URL.
     pub fn consumer(&self) -> Result<Consumer, config::Fault> {
         Ok(Consumer {
-            name: format!("effect-{}", self.name.key),
+            name: consumer::effect_name(&self.name),
             ledger: self.database.effect(&self.name.key)?,
             schemas: [Schema::JOURNAL, Schema::EFFECT].into_iter().chain(self.schema).collect(),
             rules_hash: self.rules_hash,

@@ -11,6 +11,7 @@ use reqwest::{
     redirect::Policy,
 };
 use serde_json::Value;
+use telemetry::trace::Traced;
 
 use crate::{
     Section,
@@ -75,6 +76,8 @@ pub struct Answer {
 
 /// Without an answer, the error is a pause if no connection was made, and otherwise unknown.
 pub async fn send(request: RequestBuilder) -> Result<Answer, Outcome> {
+    let traceparent = tracing::Span::current().traceparent();
+    let request = if traceparent.is_empty() { request } else { request.header("traceparent", traceparent) };
     let mut response = request.send().await.map_err(|error| {
         // A URL can hold a secret, or something from an event.
         let (is_connect, is_builder) = (error.is_connect(), error.is_builder());

@@ -9,7 +9,7 @@ use std::{
 use envelope::{Envelope, Key, KeyBuilder};
 use jiff::Timestamp;
 use json::Json;
-use ledger::effect::{self as stored, Claim, Content, Role, Stage, State};
+use ledger::effect::{self as stored, Claim, Content, Role, Stage, State, Trace};
 use rules::Matcher;
 
 use crate::{Action, Effect, Event, PlanError, Rule, plan::state_hash};
@@ -54,8 +54,10 @@ impl<E: Effect> Plan for Planner<E> {
                 rule: rule.name.name.clone(),
                 rule_version: rule.version,
                 revision: rule.revision.clone(),
-                created_at: now,
+                created_at: if envelope.replay.is_some() { now } else { envelope.received().min(now) },
                 due_at: Some(now),
+                is_replayed: envelope.replay.is_some(),
+                content: Content { trace: trace(envelope), ..Content::default() },
                 ..stored::Action::default()
             };
             let planned = event.as_ref().map_err(String::clone).and_then(|event| {
@@ -134,8 +136,9 @@ impl<E: Effect> Planner<E> {
                 true => scope.shared_resource_key(&self.effect, &resource),
                 false => scope.resource_key(account, &self.effect, &resource),
             }),
+            has_business_key: once_per != event.id,
             due_at: blank.due_at.max(not_before),
-            content: Content { input: Some(input), claim: claim.transpose()?, hold_after },
+            content: Content { input: Some(input), claim: claim.transpose()?, hold_after, ..blank.content.clone() },
             ..blank
         })
     }
@@ -144,6 +147,16 @@ impl<E: Effect> Planner<E> {
     fn dead_letter_key(&self, event_key: Key, rule: &Rule<E::Rule>) -> Key {
         KeyBuilder::new("dead letter").part(event_key).part(&self.effect).part(&rule.name.key).finish()
     }
+}
+
+fn trace(event: &Envelope) -> Option<Trace> {
+    let Envelope { traceparent, source, event_id, event_type, .. } = event;
+    (!traceparent.is_empty()).then(|| Trace {
+        traceparent: traceparent.clone(),
+        source: source.clone(),
+        event_id: event_id.clone(),
+        event_type: event_type.clone(),
+    })
 }
 
 fn claim<Own>(

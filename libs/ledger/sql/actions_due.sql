@@ -2,11 +2,12 @@
 from (
     select *
     from {schema}.actions a
-    where state = $1 and due_at <= $2
+    -- Naming both values makes two ranges of the index, which come in order.
+    where is_replayed = any ('{false, true}') and state = $1 and due_at <= $2
         and (state = 'running' or resource is null or not exists (
             select from {schema}.actions other where other.resource = a.resource and other.state = 'running'
         ))
-    order by due_at
+    order by is_replayed, due_at
     limit $3
     for update skip locked
 ) a

@@ -121,7 +121,11 @@ pub async fn add_payloads(tx: &mut Transaction, deliveries: &[&Envelope]) -> Res
 
 /// An envelope as a ledger stores it.
 pub(crate) fn pack(envelope: &Envelope) -> Vec<u8> {
-    let mut envelope = envelope.clone();
+    let mut envelope = Envelope { replay: None, ..envelope.clone() };
     envelope.compress();
     envelope.encode_to_vec()
+}
+
+pub async fn open_quarantine(tx: &mut Transaction) -> Result<i64, Error> {
+    Ok(tx.query_scalar("select count(*) from {schema}.quarantine where closed_at is null").fetch_one(&mut **tx).await?)
 }

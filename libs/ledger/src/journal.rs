@@ -66,7 +66,8 @@ pub async fn add_gap(tx: &mut Transaction, gap: &Gap) -> Result<(), Error> {
         .bind(gap.kind)
         .bind(gap.partition)
         .bind(gap.messages)
-        .bind(Time(gap.after))
+        // A replay goes by the time of receipt, which is a moment before the broker stores the message.
+        .bind(Time(gap.after - std::time::Duration::from_secs(5)))
         .bind(Time(gap.before))
         .execute(&mut **tx)
         .await?;
@@ -75,4 +76,30 @@ pub async fn add_gap(tx: &mut Transaction, gap: &Gap) -> Result<(), Error> {
 
 pub async fn open_gaps(tx: &mut Transaction) -> Result<i64, Error> {
     Ok(tx.query_scalar("select count(*) from {schema}.gaps where closed_at is null").fetch_one(&mut **tx).await?)
+}
+
+/// Adds to the overview's counts: when, for which source, and what happened.
+pub async fn count(tx: &mut Transaction, happenings: &[(Timestamp, &str, &str)]) -> Result<(), Error> {
+    if !happenings.is_empty() {
+        tx.query(include_str!("../sql/counts_add.sql"))
+            .bind(column(happenings, |(at, ..)| Time(*at)))
+            .bind(column(happenings, |(_, source, _)| crate::clean(source)))
+            .bind(column(happenings, |(.., what)| *what))
+            .execute(&mut **tx)
+            .await?;
+    }
+    Ok(())
+}
+
+/// Records who decided what, and why: once for each subject, or once if there is none.
+pub async fn add_decision(
+    tx: &mut Transaction,
+    actor: &str,
+    decision: &str,
+    subjects: &[envelope::Key],
+    note: &str,
+) -> Result<(), Error> {
+    let sql = "insert into {schema}.decisions (actor, decision, subject, note) select $1, $2, subject, $4 from (values (1)) one left join unnest($3) subject on true";
+    tx.query(sql).bind(actor).bind(decision).bind(subjects).bind(brief(note)).execute(&mut **tx).await?;
+    Ok(())
 }

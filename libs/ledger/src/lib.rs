@@ -11,6 +11,7 @@ pub mod inbox;
 pub mod journal;
 pub mod manifest;
 pub mod names;
+mod retention;
 mod schema;
 mod settings;
 mod values;
@@ -26,6 +27,7 @@ use sqlx::{
     query::{Query, QueryAs, QueryScalar},
 };
 
+pub use retention::Retention;
 pub use schema::Schema;
 pub use settings::Settings;
 pub use values::{Time, clean, clean_json};

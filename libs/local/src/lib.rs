@@ -2,6 +2,7 @@
 //! process that started it.
 
 mod daemon;
+mod jaeger;
 mod kafka;
 mod mailpit;
 mod nats;
@@ -11,6 +12,7 @@ mod tools;
 use std::{collections::BTreeSet, net::TcpListener, sync::Mutex};
 
 pub use daemon::{Daemon, Signal};
+pub use jaeger::Jaeger;
 pub use kafka::Kafka;
 pub use mailpit::{Mail, Mailpit};
 pub use nats::Nats;

@@ -91,6 +91,16 @@ impl Source {
         own.into_iter().chain(self.overrides.key_facts()).map(|(fact, value)| (fact.to_owned(), value)).collect()
     }
 
+    /// How long after an event its provider may still send it again, by itself or when asked.
+    pub fn resend_window(&self) -> Duration {
+        let days = match self.scope.provider.as_str() {
+            "paddle" | "standard-webhooks" | "hmac" => 90,
+            "stripe" | "semitexa" => 30,
+            _ => 7,
+        };
+        Duration::from_secs(days * 86_400)
+    }
+
     /// The URL that the provider signs, without a query, if it signs one.
     pub fn signed_url(&self) -> Option<&str> {
         self.public_url.split('?').next().filter(|_| self.provider.signs_url())

@@ -47,6 +47,8 @@ pub struct Extent {
     pub max_envelope: usize,
     /// Whether anything was ever published.
     pub has_history: bool,
+    /// How long messages are kept, if there is a limit.
+    pub retention: Option<std::time::Duration>,
 }
 
 #[derive(Clone, Debug)]
@@ -67,6 +69,9 @@ pub struct Backlog {
 
 #[async_trait]
 pub trait Stream: Send + Sync {
+    /// The kind of broker and the stream's name, for traces.
+    fn destination(&self) -> (&'static str, &str);
+
     /// Creates or upgrades the stream and the consumers, and says what an operator should know about them.
     /// Only `migrate` calls it: a service that made a missing stream again would hide the loss.
     async fn provision(&self, consumers: &[String]) -> Result<Vec<String>, Error>;

@@ -4,8 +4,9 @@ use std::{
 };
 
 use envelope::{Envelope, Message};
-use telemetry::{Condition, Shutdown};
+use telemetry::{Condition, Shutdown, trace::Traced};
 use tokio::time::timeout;
+use tracing::Span;
 
 use crate::{Error, Outgoing, Stream};
 
@@ -27,6 +28,26 @@ pub struct Publisher {
 impl Publisher {
     pub fn new(stream: Arc<dyn Stream>) -> Self {
         Self { stream, limit: Mutex::default() }
+    }
+
+    /// Starts the span of an envelope's publishing, to which `place` gives its parent or links, and has the envelope
+    /// carry it. The caller keeps the span until the broker has answered.
+    pub fn trace(&self, envelope: &mut Envelope, place: impl FnOnce(Span) -> Span) -> Span {
+        let (system, name) = self.stream.destination();
+        let span = place(telemetry::span!(
+            format_args!("send {name}"),
+            "producer",
+            messaging.system = system,
+            messaging.operation.name = "send",
+            "messaging.operation.type" = "send",
+            messaging.destination.name = name,
+            messaging.message.id = %envelope.delivery(),
+            source = envelope.source,
+            event.id = envelope.event_id,
+            "event.type" = envelope.event_type
+        ));
+        envelope.traceparent = span.traceparent();
+        span
     }
 
     /// Takes time for a large body, so it is apart from [`Publisher::publish`] and its deadline.

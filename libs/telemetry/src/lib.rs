@@ -3,22 +3,28 @@
 mod health;
 mod monitor;
 mod process;
+pub mod trace;
 
 use std::{error::Error, io::IsTerminal, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use tracing_subscriber::EnvFilter;
+pub use tracing;
+use tracing_subscriber::{EnvFilter, prelude::*};
 
 pub use health::{Condition, Health};
 pub use process::{Process, Shutdown, listen, stop_signal};
 
 /// Logs to standard error: text on a terminal, JSON lines elsewhere. `RUST_LOG` sets the level.
-pub fn init_logs(default_level: &str) {
+/// With `otlp_url` or the `OTEL_*` variables, it also exports traces as `service`.
+pub fn init(default_level: &str, service: &str, otlp_url: Option<&str>) -> std::io::Result<()> {
     let wanted = std::env::var("RUST_LOG").unwrap_or_else(|_| default_level.to_owned());
     // At lower levels these libraries print what they send and receive, which is payloads and credentials.
-    let filter = EnvFilter::new(format!("{wanted},async_nats=off,sqlx=error,hyper=warn,rustls=warn"));
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
-    if std::io::stderr().is_terminal() { logs.init() } else { logs.json().flatten_event(true).init() }
+    let quiet = "async_nats=off,sqlx=error,hyper=warn,hyper_util=warn,reqwest=warn,rustls=warn,rdkafka=off";
+    let filter = EnvFilter::new(format!("{wanted},{quiet},{}=off", trace::TARGET));
+    let logs = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    let logs = if std::io::stderr().is_terminal() { logs.boxed() } else { logs.json().flatten_event(true).boxed() };
+    tracing_subscriber::registry().with(logs.with_filter(filter)).with(trace::layer(service, otlp_url)?).init();
+    Ok(())
 }
 
 /// An error and its causes on one line.

@@ -45,6 +45,7 @@ impl Process {
         if tokio::time::timeout(DRAIN_LIMIT, drain).await.is_err() {
             tracing::warn!("stopping with work in flight; another process will take it up");
         }
+        let _ = tokio::task::spawn_blocking(crate::trace::flush).await;
         if failed { Err(io::Error::other("a service ended unexpectedly")) } else { Ok(()) }
     }
 }

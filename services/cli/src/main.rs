@@ -3,6 +3,7 @@
 mod dev;
 mod init;
 mod new_effect;
+mod operate;
 mod send;
 mod serve;
 mod settings;
@@ -11,7 +12,7 @@ mod verify;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use config::Document;
 use effect::program::{self, CheckArguments, ConfigArgument, PlanArguments};
 
@@ -45,13 +46,16 @@ enum Command {
     Verify(verify::Arguments),
     /// Show, offline, the actions that a payload would cause
     Plan(PlanArguments),
+    #[command(flatten)]
+    Operate(operate::Command),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
     /// Create a crate for an effect of your own
     NewEffect(new_effect::Arguments),
 }
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    telemetry::init_logs(if matches!(arguments.command, Command::Serve(_)) { "info" } else { "warn" });
     program::run(async {
         run(arguments).await.map(|succeeded| if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     })
@@ -66,6 +70,12 @@ async fn run(Arguments { config: ConfigArgument { config: path }, command }: Arg
     match command {
         Command::Init(init) => init.run(&path)?,
         Command::NewEffect(new_effect) => new_effect.run()?,
+        Command::Operate(command) => return command.run(&path).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "hooklatch", &mut script);
+            operate::output::raw(&String::from_utf8_lossy(&script));
+        }
         Command::Check(check) => {
             let (settings, document) = load()?;
             check.finish(&document, &settings.summary())?;

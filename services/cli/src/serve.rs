@@ -21,16 +21,18 @@ pub enum Service {
     Ingress,
     /// Record deliveries and events
     Inbox,
+    /// The admin API and console
+    Admin,
     /// One effect
     Effect { name: String },
-    /// Every service and built-in effect
+    /// Every service and built-in effect; admin if it has a token
     All,
 }
 
 impl Arguments {
     pub async fn run(self, settings: Settings, document: Document) -> anyhow::Result<()> {
         require_secrets(&document, &self.service.tables(&settings)?)?;
-        let (mut process, stream) = self.process.begin(&settings.shared).await?;
+        let (mut process, stream) = self.process.begin(&settings.shared, &self.service.name()).await?;
         self.service.start(&settings, &stream, &mut process)?;
         Ok(process.run().await?)
     }
@@ -40,11 +42,23 @@ impl Arguments {
 #[derive(Default)]
 pub struct Addresses {
     pub ingress: Option<SocketAddr>,
+    pub admin: Option<SocketAddr>,
     /// By the effect's name.
     pub effects: Vec<(String, SocketAddr)>,
 }
 
 impl Service {
+    /// As traces show it.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Ingress => "hooklatch-ingress".into(),
+            Self::Inbox => "hooklatch-inbox".into(),
+            Self::Admin => "hooklatch-admin".into(),
+            Self::Effect { name } => format!("hooklatch-effect-{name}"),
+            Self::All => "hooklatch".into(),
+        }
+    }
+
     /// The tables whose secrets the service uses. It reads no others.
     pub fn tables(&self, settings: &Settings) -> anyhow::Result<Vec<String>> {
         let own = match self {
@@ -52,8 +66,9 @@ impl Service {
                 settings.shared.sources.iter().map(|source| format!("sources.{}.secrets", source.name)).collect()
             }
             Self::Inbox => vec!["database".into()],
+            Self::Admin => [settings.migrate_tables(), vec!["admin".into()]].concat(),
             Self::Effect { name } => settings.effect(name)?.tables(),
-            Self::All => vec!["sources".into(), "database".into(), "effects".into()],
+            Self::All => vec!["sources".into(), "database".into(), "effects".into(), "admin".into()],
         };
         Ok([vec!["stream".into()], own].concat())
     }
@@ -70,7 +85,11 @@ impl Service {
                 Some(ingress::start(&settings.ingress, &settings.shared.sources, stream.clone(), process)?);
         }
         if matches!(self, Self::Inbox | Self::All) {
-            inbox::start(settings.inbox()?, stream.clone(), process);
+            inbox::start(settings.inbox()?, settings.shared.retention, stream.clone(), process);
+        }
+        if matches!(self, Self::Admin) || (matches!(self, Self::All) && !settings.admin.tokens.is_empty()) {
+            addresses.admin =
+                Some(admin::start(&settings.admin, &settings.shared, &settings.ledgers, stream.clone(), process)?);
         }
         let effects = match self {
             Self::Effect { name } => vec![settings.effect(name)?],

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use config::{Document, Faults, Hidden, Named, Section};
+use config::{Document, Faults, Named};
 use consumer::{Consumer, Shared};
 use effect::{Definition, Setup};
 use ledger::names::{Entry, Kind, Names};
@@ -22,6 +22,9 @@ const KINDS: [(&str, Option<Define>); 6] = [
 pub struct Settings {
     pub shared: Shared,
     pub ingress: ingress::Settings,
+    pub admin: admin::Settings,
+    /// Every effect's database, for admin.
+    pub ledgers: Vec<(Named, ledger::Settings)>,
     /// Those that this binary runs.
     pub effects: Vec<Definition>,
     /// Those too, and the external ones.
@@ -32,20 +35,21 @@ impl Settings {
     pub fn read(document: &Document) -> Result<Self, Faults> {
         let root = document.root();
         let (shared, ingress) = (Shared::read(&root), ingress::Settings::read(&root));
-        read_reserved(&root);
+        let (admin, mut ledgers) = (admin::Settings::read(&root), Vec::new());
 
         let retired = root.names("retired_effects").into_iter().map(|name| (Kind::Effect, name)).collect();
         let (mut effects, mut effect_names) = (Vec::new(), Names { entries: Vec::new(), retired });
         for (name, section) in root.named_sections("effects") {
             let chosen = section.required_choice("kind", &KINDS.map(|kind| (kind.0, kind)));
             effect_names.entries.extend(chosen.map(|(kind, _)| entry(&name, kind)));
+            ledgers.push((name.clone(), shared.database.for_effect(&section)));
             match chosen.and_then(|(_, define)| define) {
                 Some(define) => effects.push(define(&Setup::new(&name, &section, &shared))),
                 None => section.skip(),
             }
         }
         let effects = effects.into_iter().collect::<Option<_>>();
-        document.finish(effects.map(|effects| Self { shared, ingress, effects, effect_names }))
+        document.finish(effects.map(|effects| Self { shared, ingress, admin, ledgers, effects, effect_names }))
     }
 
     pub fn summary(&self) -> String {
@@ -83,16 +87,4 @@ impl Settings {
 fn entry(name: &Named, kind: &str) -> Entry {
     let facts = BTreeMap::from([("kind".to_owned(), kind.to_owned())]);
     Entry { kind: Kind::Effect, key: name.key.clone(), name: name.name.clone(), version: 1, facts }
-}
-
-/// Keys of the public surface that no service uses yet. They are checked, so that a file which has them is valid.
-fn read_reserved(root: &Section) {
-    root.section("telemetry").secret("otlp_url", Hidden::parse);
-    let admin = root.section("admin");
-    admin.optional::<std::net::SocketAddr>("listen");
-    for token in admin.list("tokens") {
-        token.required::<config::Name>("name", "\"ops\"");
-        token.required_choice("role", &[("viewer", ()), ("operator", ())]);
-        token.required_secret("secret", Hidden::parse);
-    }
 }

@@ -4,15 +4,17 @@
 mod verdict;
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
 
 use consumer::{Claim, Consumer, Shared};
 use envelope::{Envelope, Key, Origin};
+use jiff::Timestamp;
 use ledger::{
-    Schema, Transaction,
+    Retention, Schema, Transaction,
     inbox::{self, Verdict},
+    journal,
     manifest::Manifest,
     names::Names,
 };
@@ -36,18 +38,24 @@ pub fn consumer(shared: &Shared, effects: Names) -> Result<Consumer, config::Fau
     })
 }
 
-pub fn start(consumer: Consumer, stream: Arc<dyn Stream>, process: &mut Process) {
-    consumer.start(Inbox, stream, true, process);
+pub fn start(consumer: Consumer, retention: Retention, stream: Arc<dyn Stream>, process: &mut Process) {
+    consumer.start(Inbox { retention }, stream, true, process);
 }
 
-struct Inbox;
+struct Inbox {
+    retention: Retention,
+}
 
-/// The newly recorded deliveries, by source and verdict.
-type Counts = BTreeMap<(String, &'static str), u64>;
+/// A delivery that is newly on record.
+struct Recorded {
+    source: String,
+    verdict: &'static str,
+    traceparent: String,
+}
 
 impl Claim for Inbox {
     type Prepared = ();
-    type Claimed = Counts;
+    type Claimed = HashMap<Key, Recorded>;
 
     fn prepare(&self, _: &[Envelope]) {}
 
@@ -57,7 +65,7 @@ impl Claim for Inbox {
         envelopes: &[Envelope],
         (): (),
         _: &Manifest,
-    ) -> Result<Counts, ledger::Error> {
+    ) -> Result<Self::Claimed, ledger::Error> {
         // A replay comes from here, and is not another delivery. The broker may bring one delivery twice in a batch.
         let mut seen = HashSet::new();
         let deliveries = envelopes.iter().filter(|envelope| envelope.origin() != Origin::Replay);
@@ -72,21 +80,46 @@ impl Claim for Inbox {
         let (later, quarantined) = record_later(tx, &others).await?;
         inbox::add_payloads(tx, &[&first[..], &quarantined].concat()).await?;
 
-        let mut counts = Counts::new();
         let later = later.into_iter().map(|(delivery, verdict)| (delivery, verdict.word()));
-        for (delivery, verdict) in first.into_iter().map(|delivery| (delivery, "first")).chain(later) {
-            *counts.entry((delivery.source.clone(), verdict)).or_default() += 1;
-        }
-        Ok(counts)
+        let all = Vec::from_iter(first.into_iter().map(|delivery| (delivery, "first")).chain(later));
+        journal::count(
+            tx,
+            &ledger::column(&all, |(delivery, verdict)| (delivery.received(), delivery.source.as_str(), *verdict)),
+        )
+        .await?;
+        let recorded = |(delivery, verdict): (&Envelope, _)| {
+            (
+                delivery.delivery(),
+                Recorded { source: delivery.source.clone(), verdict, traceparent: delivery.traceparent.clone() },
+            )
+        };
+        Ok(all.into_iter().map(recorded).collect())
     }
 
-    fn committed(&self, counts: Counts) {
-        for ((source, verdict), count) in counts {
+    fn committed(&self, recorded: Self::Claimed) {
+        let mut counts = BTreeMap::<_, u64>::new();
+        for (delivery, Recorded { source, verdict, traceparent }) in recorded {
             if matches!(verdict, "changed" | "unusable") {
-                tracing::warn!(source, verdict, count, "deliveries quarantined");
+                tracing::warn!(source, verdict, %delivery, trace_id = telemetry::trace::id(&traceparent), "a delivery is quarantined");
             }
+            *counts.entry((source, verdict)).or_default() += 1;
+        }
+        for ((source, verdict), count) in counts {
             metrics::counter!("hooklatch_deliveries_total", "source" => source, "verdict" => verdict).increment(count);
         }
+    }
+
+    fn outcome(recorded: &Self::Claimed, envelope: &Envelope) -> &'static str {
+        recorded.get(&envelope.delivery()).map_or("nothing_new", |recorded| recorded.verdict)
+    }
+
+    async fn prune(&self, tx: &mut Transaction) -> Result<bool, ledger::Error> {
+        self.retention.prune_inbox(tx, Timestamp::now()).await
+    }
+
+    async fn export(&self, tx: &mut Transaction) -> Result<(), ledger::Error> {
+        metrics::gauge!("hooklatch_quarantine_open").set(inbox::open_quarantine(tx).await? as f64);
+        Ok(())
     }
 }
 

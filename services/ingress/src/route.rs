@@ -14,9 +14,11 @@ use axum::{
 };
 use bytes::Bytes;
 use jiff::Timestamp;
-use providers::{Refusal, Reply, Request, Sources, Verifier};
+use providers::{Opened, Refusal, Reply, Request, Sources, Verifier};
 use stream::{Outgoing, Publisher};
+use telemetry::trace::Traced;
 use tokio::{sync::Semaphore, time::timeout};
+use tracing::Span;
 use uuid::Uuid;
 
 use crate::{
@@ -93,17 +95,21 @@ impl Ingress {
             size <= HEAVY
         };
         let _turn;
-        let (envelopes, reply) = match is_light(0).then(|| open(verifier, &request, is_light)) {
+        let Accepted { envelopes, reply, spans } = match is_light(0).then(|| self.open(verifier, &request, is_light)) {
             // Large as it came, or once inflated.
             None | Some(Err(Refusal::NoRoom)) => {
                 _turn = timeout(HEAVY_WAIT, self.heavy.acquire()).await.map_err(|_| Rejection::Overloaded)?;
-                tokio::task::block_in_place(|| open(verifier, &request, |more| share.grow(more)))?
+                tokio::task::block_in_place(|| self.open(verifier, &request, |more| share.grow(more)))?
             }
             Some(opened) => opened?,
         };
         drop(request);
         let deliveries = envelopes.len() as u64;
-        self.publisher.publish(envelopes).await.map_err(Rejection::Stream)?;
+        let published = self.publisher.publish(envelopes).await;
+        spans
+            .iter()
+            .for_each(|span| span.outcome(if published.is_ok() { "accepted" } else { "refused" }, published.is_err()));
+        published.map_err(Rejection::Stream)?;
 
         let labels = [("source", verifier.source.name.clone())];
         metrics::counter!("hooklatch_deliveries_accepted_total", &labels).increment(deliveries);
@@ -112,17 +118,39 @@ impl Ingress {
     }
 }
 
-fn open(
-    verifier: &Verifier,
-    request: &Request,
-    reserve: impl FnMut(usize) -> bool,
-) -> Result<(Vec<Outgoing>, Option<Reply>), Refusal> {
-    let now = Timestamp::now();
-    let opened = verifier.verify_within(request, now, reserve)?.open();
-    let stamp = |mut envelope: envelope::Envelope| {
-        envelope.delivery_id = Bytes::copy_from_slice(Uuid::now_v7().as_bytes());
-        envelope.received_at = envelope::nanoseconds(now).unwrap_or_default();
-        Publisher::encode(envelope)
-    };
-    Ok((opened.envelopes.into_iter().map(stamp).collect(), opened.reply))
+/// A verified request, ready to publish.
+struct Accepted {
+    envelopes: Vec<Outgoing>,
+    reply: Option<Reply>,
+    spans: Vec<Span>,
+}
+
+impl Ingress {
+    fn open(
+        &self,
+        verifier: &Verifier,
+        request: &Request,
+        reserve: impl FnMut(usize) -> bool,
+    ) -> Result<Accepted, Refusal> {
+        let now = Timestamp::now();
+        let verified = verifier.verify_within(request, now, reserve)?;
+        // Only for a signed request, and never under the sender's own `traceparent`: neither a stranger nor a
+        // provider gets to decide what is sampled.
+        let name = &verifier.source.name;
+        let server =
+            telemetry::span!(format_args!("POST /hooks/{name}"), "server", http.request.method = "POST", source = name);
+        let (Opened { envelopes, reply }, parent) = (verified.open(), server.traceparent());
+
+        let (is_batch, mut spans) = (envelopes.len() > 1, vec![server]);
+        let stamp = |mut envelope: envelope::Envelope| {
+            envelope.delivery_id = Bytes::copy_from_slice(Uuid::now_v7().as_bytes());
+            envelope.received_at = envelope::nanoseconds(now).unwrap_or_default();
+            // Each event of a batch is a trace of its own.
+            spans.push(self.publisher.trace(&mut envelope, |span| {
+                if is_batch { span.linked_to([&*parent]) } else { span.child_of(&parent) }
+            }));
+            Publisher::encode(envelope)
+        };
+        Ok(Accepted { envelopes: envelopes.into_iter().map(stamp).collect(), reply, spans })
+    }
 }

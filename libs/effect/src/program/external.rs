@@ -36,7 +36,6 @@ enum Command {
 /// The whole `main` of an external effect: `effect::program::main("name", Definition::remote::<Mine>)`.
 pub fn main(name: &str, define: fn(&Setup) -> Option<Definition>) -> ExitCode {
     let arguments = Arguments::parse();
-    telemetry::init_logs("info");
     super::run(async {
         let name = arguments.effect.as_deref().unwrap_or(name);
         let document = Document::load(&arguments.config.config)?;
@@ -50,7 +49,7 @@ pub fn main(name: &str, define: fn(&Setup) -> Option<Definition>) -> ExitCode {
             }
             Command::Serve(serve) => {
                 super::require_secrets(&document, &[vec!["stream".into()], definition.tables()].concat())?;
-                let (mut process, stream) = serve.begin(&shared).await?;
+                let (mut process, stream) = serve.begin(&shared, &format!("hooklatch-effect-{name}")).await?;
                 definition.start(stream, &mut process)?;
                 process.run().await?;
             }

@@ -99,9 +99,16 @@ pub async fn migrate(shared: &Shared, inbox: Option<Consumer>, effects: &[&Defin
     Ok(notes)
 }
 
+/// `service` is the name that traces show.
+pub fn init_telemetry(shared: &Shared, default_level: &str, service: &str) -> anyhow::Result<()> {
+    let url = shared.otlp_url.as_ref().map(|url| url.resolve()).transpose()?;
+    Ok(tokio::task::block_in_place(|| telemetry::init(default_level, service, url.as_ref().map(|url| url.as_str())))?)
+}
+
 impl ServeArguments {
     /// Starts a service's process. A broker that is down or not yet migrated is waited for; an unfit one is refused.
-    pub async fn begin(&self, shared: &Shared) -> anyhow::Result<(Process, Arc<dyn Stream>)> {
+    pub async fn begin(&self, shared: &Shared, service: &str) -> anyhow::Result<(Process, Arc<dyn Stream>)> {
+        init_telemetry(shared, "info", service)?;
         let process = Process::new(telemetry::stop_signal()?);
         let stream = stream::open(&shared.stream)?;
         if let Ok(Err(unfit @ stream::Error::Unfit(_))) =

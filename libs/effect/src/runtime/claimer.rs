@@ -6,43 +6,57 @@ use std::{
 };
 
 use consumer::Claim;
-use envelope::{Envelope, Key, Origin};
+use envelope::{Envelope, Key};
 use jiff::Timestamp;
 use ledger::{
-    Error, Transaction,
+    Error, Retention, Transaction,
     effect::{
-        Action, Heads, State, actions,
+        Action, Heads, State, actions, pauses,
         receipts::{self, Receipt},
         resources,
     },
     manifest::Manifest,
 };
 
-use super::{Runtime, transactional};
+use super::{Runtime, replays, transactional};
 use crate::planner::Plan;
 
 pub(super) struct Claimer {
     pub runtime: Arc<Runtime>,
+    /// The effect's name in keys, by which a replay names it.
+    pub key: String,
     pub planner: Arc<dyn Plan>,
+    pub retention: Retention,
     /// A transactional effect is applied in the claim's own transaction, which saves writing each action twice.
     pub in_claim: Option<Arc<dyn transactional::Apply>>,
 }
 
+#[derive(Default)]
+pub(super) struct Claimed {
+    actions: Vec<Action>,
+    /// By event, for those that got a receipt.
+    outcomes: HashMap<Option<Key>, &'static str>,
+}
+
 impl Claim for Claimer {
-    /// The actions of each event that is the effect's business, by its index in the batch.
+    /// The actions of each envelope that is the effect's business, by its index in the batch.
     type Prepared = Vec<(usize, Vec<Action>)>;
-    type Claimed = Vec<Action>;
+    type Claimed = Claimed;
 
     /// Duplicates are planned too, and their plans thrown away. That way a receipt is written once, with its result.
     fn prepare(&self, envelopes: &[Envelope]) -> Self::Prepared {
         let (now, mut seen) = (Timestamp::now(), HashSet::new());
-        let events = envelopes
-            .iter()
-            .enumerate()
-            .filter(|(_, event)| event.origin() != Origin::Replay && seen.insert(event.key()));
-        tokio::task::block_in_place(|| {
-            events.filter_map(|(index, event)| Some((index, self.planner.plan(event, now)?))).collect()
-        })
+        let plan = |(index, event): (usize, &Envelope)| {
+            let is_new = seen.insert((event.key(), event.replay.as_ref().map(|replay| replay.id.clone())));
+            let is_addressed = event
+                .replay
+                .as_ref()
+                .is_none_or(|replay| replay.effects.is_empty() || replay.effects.contains(&self.key));
+            // A replay is answered even for another source's event, as its runner waits for every effect.
+            let actions = (is_new && is_addressed).then(|| self.planner.plan(event, now))?;
+            Some((index, actions.or_else(|| event.replay.as_ref().map(|_| Vec::new()))?))
+        };
+        tokio::task::block_in_place(|| envelopes.iter().enumerate().filter_map(plan).collect())
     }
 
     async fn claim(
@@ -51,52 +65,108 @@ impl Claim for Claimer {
         envelopes: &[Envelope],
         plans: Self::Prepared,
         manifest: &Manifest,
-    ) -> Result<Vec<Action>, Error> {
-        if plans.is_empty() {
-            return Ok(Vec::new());
-        }
+    ) -> Result<Claimed, Error> {
         let now = Timestamp::now();
-        let receipt = |(index, actions): (usize, _)| {
-            let skipped = skip_reason(&envelopes[index], manifest);
-            Receipt { event: &envelopes[index], actions: if skipped.is_some() { Vec::new() } else { actions }, skipped }
-        };
-        let mut receipts: Vec<_> = plans.into_iter().map(receipt).collect();
-        let claimed = receipts::claim(tx, &receipts, now).await?;
-        receipts.retain(|receipt| receipt.event.key().is_some_and(|key| claimed.contains(&key)));
-        let events: HashMap<_, _> = receipts.iter().map(|receipt| (receipt.event.key(), receipt.event)).collect();
+        // Live events first, and then each replay's.
+        let mut groups = std::collections::BTreeMap::<_, Vec<_>>::new();
+        for (index, actions) in plans {
+            let mut receipt = Receipt { event: &envelopes[index], actions, skipped: None };
+            if let Some(reason) = self.skip_reason(receipt.event, manifest, now) {
+                receipt.skip(reason);
+            }
+            groups.entry(receipt.event.replay.as_ref().map(|replay| &replay.id)).or_default().push(receipt);
+        }
 
-        let mut new = new_actions(tx, receipts).await?;
-        let heads = advance(tx, &new, now).await?;
-        let mut ready = Vec::new();
-        for action in new.iter_mut().filter(|action| action.state == State::Pending && action.due_at <= Some(now)) {
-            ready.extend(self.runtime.judge(action, &heads, now).map(|parts| (action, parts)));
+        let mut claimed = Claimed::default();
+        for receipts in groups.into_values() {
+            let events: HashMap<_, _> = receipts.iter().map(|receipt| (receipt.event.key(), receipt.event)).collect();
+            let mut new = match &receipts[0].event.replay {
+                Some(replay) => replays::claim(&self.runtime, tx, replay, receipts).await?,
+                None => new_actions(tx, receipts, &mut claimed.outcomes, now).await?,
+            };
+            self.start(tx, &mut new, now).await?;
+            actions::insert(tx, &new, |action| events[&Some(action.event_key)]).await?;
+            claimed.actions.append(&mut new);
         }
-        if let Some(effect) = &self.in_claim {
-            transactional::attempt(&self.runtime, &**effect, tx, ready).await?;
-        }
-        actions::insert(tx, &new, |action| events[&Some(action.event_key)]).await?;
-        Ok(new)
+        Ok(claimed)
     }
 
-    fn committed(&self, actions: Vec<Action>) {
+    fn outcome(claimed: &Claimed, envelope: &Envelope) -> &'static str {
+        claimed.outcomes.get(&envelope.key()).unwrap_or(if envelope.replay.is_some() {
+            &"replayed"
+        } else {
+            &"nothing_new"
+        })
+    }
+
+    fn committed(&self, Claimed { actions, .. }: Claimed) {
         self.runtime.report(&actions);
         if actions.iter().any(|action| action.state == State::Pending) {
             self.runtime.wake.notify_one();
         }
     }
+
+    async fn prune(&self, tx: &mut Transaction) -> Result<bool, Error> {
+        self.retention.prune_effect(tx, Timestamp::now()).await
+    }
+
+    async fn export(&self, tx: &mut Transaction) -> Result<(), Error> {
+        let (effect, unfinished) = (self.runtime.name.clone(), actions::unfinished(tx).await?);
+        for state in [State::Pending, State::Running, State::Unknown, State::Held, State::Dead] {
+            let count = unfinished.counts.get(&state).copied().unwrap_or_default();
+            metrics::gauge!("hooklatch_actions", "effect" => effect.clone(), "state" => state.word()).set(count as f64);
+        }
+        let waited =
+            unfinished.oldest_waiting.map_or(0.0, |since| Timestamp::now().duration_since(since).as_secs_f64());
+        metrics::gauge!("hooklatch_oldest_waiting_seconds", "effect" => effect.clone()).set(waited);
+        metrics::gauge!("hooklatch_effect_paused", "effect" => effect)
+            .set(f64::from(!pauses::current(tx).await?.is_empty()));
+        Ok(())
+    }
 }
 
-/// An effect that was added to a running system leaves the past alone.
-fn skip_reason(event: &Envelope, manifest: &Manifest) -> Option<String> {
-    let start = (*manifest.starts.get(&event.source)?)?;
-    // By whole seconds, which is all that many providers give: the start's own second must count as after it.
-    let is_before =
-        event.received() < start || event.occurred().is_some_and(|occurred| occurred.as_second() < start.as_second());
-    is_before.then(|| format!("it occurred before the effect began to read this source, at {start:.0}"))
+impl Claimer {
+    fn skip_reason(&self, event: &Envelope, manifest: &Manifest, now: Timestamp) -> Option<String> {
+        // A stream that someone else set up may keep events for longer than the ledger keeps their receipts.
+        if event.replay.is_none() && event.received() < now - self.retention.history {
+            return Some("it arrived longer ago than `retention.history`, so it may have been acted on".into());
+        }
+        // An effect that was added to a running system leaves the past alone, unless a replay names it.
+        let is_named = event.replay.as_ref().is_some_and(|replay| !replay.effects.is_empty());
+        let start = (*manifest.starts.get(&event.source).filter(|_| !is_named)?)?;
+        // By whole seconds, which is all that many providers give: the start's own second must count as after it.
+        let is_before = event.received() < start
+            || event.occurred().is_some_and(|occurred| occurred.as_second() < start.as_second());
+        is_before.then(|| format!("it occurred before the effect began to read this source, at {start:.0}"))
+    }
+
+    /// Orders the new actions, and applies those that can be applied here.
+    async fn start(&self, tx: &mut Transaction, new: &mut [Action], now: Timestamp) -> Result<(), Error> {
+        let heads = advance(tx, new, now).await?;
+        let mut ready = Vec::new();
+        for action in new.iter_mut().filter(|action| action.state == State::Pending && action.due_at <= Some(now)) {
+            ready.extend(self.runtime.judge(action, &heads, now).map(|lead| (action, lead)));
+        }
+        match &self.in_claim {
+            Some(effect) if !ready.is_empty() && !pauses::is_held_by_operator(tx).await? => {
+                transactional::attempt(&self.runtime, &**effect, tx, ready).await
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
-/// The planned actions that no earlier event has brought, in this batch or before.
-async fn new_actions(tx: &mut Transaction, receipts: Vec<Receipt<'_>>) -> Result<Vec<Action>, Error> {
+/// Claims the receipts, and gives the actions that no earlier event has brought, in this batch or before.
+async fn new_actions(
+    tx: &mut Transaction,
+    mut receipts: Vec<Receipt<'_>>,
+    outcomes: &mut HashMap<Option<Key>, &'static str>,
+    now: Timestamp,
+) -> Result<Vec<Action>, Error> {
+    let claimed = receipts::claim(tx, &receipts, now).await?;
+    receipts.retain(|receipt| receipt.event.key().is_some_and(|key| claimed.contains(&key)));
+    outcomes.extend(receipts.iter().map(|receipt| (receipt.event.key(), receipt.outcome().0)));
+
     let keys: Vec<Key> = receipts.iter().flat_map(|receipt| &receipt.actions).map(|action| action.key).collect();
     if keys.is_empty() {
         return Ok(Vec::new());
@@ -110,6 +180,7 @@ async fn new_actions(tx: &mut Transaction, receipts: Vec<Receipt<'_>>) -> Result
             // The earlier event may be in this batch, with its action not stored yet.
             let earlier = new.iter().find(|action| action.key == first).map(|action| action.event_key);
             repeats.extend(receipt.event.key().map(|event| (event, earlier)));
+            outcomes.insert(receipt.event.key(), "same_action");
         }
     }
     receipts::mark_same_action(tx, &repeats).await?;

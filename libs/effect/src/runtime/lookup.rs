@@ -119,7 +119,7 @@ impl Lookup {
     async fn finds(&self, action: &Action) -> Result<bool, String> {
         let input: Value =
             action.content.input.as_deref().and_then(|input| serde_json::from_str(input).ok()).unwrap_or_default();
-        let action = json!({ "key": action.key, "input": input });
+        let action = json!({ "key": action.attempt_key(), "input": input });
         let url = self.url.render(&Context::of_values(&json!({ "action": action }))).map_err(|error| error.0)?;
         let answer = http::send(self.client.get(url).headers(self.headers.clone()).timeout(TIMEOUT)).await;
         let answer = answer.map_err(|outcome| outcome.detail().unwrap_or_default().to_owned())?;

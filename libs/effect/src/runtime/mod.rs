@@ -5,6 +5,7 @@ mod breaker;
 mod claimer;
 pub(crate) mod lookup;
 mod remote;
+mod replays;
 mod transactional;
 
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
@@ -14,12 +15,16 @@ use futures_util::{FutureExt, future::BoxFuture};
 use jiff::Timestamp;
 use ledger::{
     Ledger,
-    effect::{Action, Heads, Lead, Standing, State},
+    effect::{Action, Heads, Lead, Standing, State, Trace},
 };
 use provider_api::Api;
 use stream::Stream;
-use telemetry::{Process, Shutdown};
+use telemetry::{
+    Process, Shutdown,
+    trace::{self, Traced},
+};
 use tokio::sync::Notify;
+use tracing::Span;
 
 use crate::{
     Definition,
@@ -94,7 +99,13 @@ pub(crate) fn start(
         }
     };
     // An API must keep its traffic while the broker is down, or while the rules are being changed.
-    let claimer = claimer::Claimer { runtime, planner: definition.planner.clone(), in_claim };
+    let claimer = claimer::Claimer {
+        runtime,
+        key: definition.name.key.clone(),
+        retention: definition.retention,
+        planner: definition.planner.clone(),
+        in_claim,
+    };
     consumer.start(claimer, stream, api.is_none(), process);
     Ok(api)
 }
@@ -115,6 +126,25 @@ async fn repeat<T>(
 }
 
 impl Runtime {
+    /// The span of the action's next attempt, in its delivery's trace.
+    fn span(&self, action: &Action) -> Span {
+        let Some(Trace { traceparent, source, event_id, event_type }) = &action.content.trace else {
+            return Span::none();
+        };
+        let (name, attempt) = (&self.name, i64::from(action.attempts) + 1);
+        let span = telemetry::span!(
+            format_args!("attempt {name}"),
+            "client",
+            effect = name,
+            rule = action.rule,
+            attempt,
+            source,
+            event.id = event_id,
+            "event.type" = event_type
+        );
+        span.child_of(traceparent)
+    }
+
     /// Has an action that has just become unknown looked up, if the effect has a lookup.
     fn schedule_lookup(&self, action: &mut Action, now: Timestamp) {
         if self.looks_up && action.state == State::Unknown {
@@ -145,14 +175,13 @@ impl Runtime {
         let mut counts = HashMap::<_, u64>::new();
         let latency = metrics::histogram!("hooklatch_action_seconds", "effect" => self.name.clone());
         for action in actions {
-            let retried = (action.state == State::Pending && action.ended.is_some()).then_some("retry");
-            let stopped = (!matches!(action.state, State::Pending | State::Running)).then(|| action.state.word());
-            let Some(result) = retried.or(stopped) else { continue };
+            let Some(result) = action.result() else { continue };
             *counts.entry(result).or_default() += 1;
             if let (State::Done, Some(finished_at)) = (action.state, action.finished_at) {
                 latency.record(finished_at.duration_since(action.created_at).as_secs_f64());
             } else if action.state.needs_a_person() {
-                tracing::warn!(effect = self.name, rule = action.rule, action = %action.key, state = result, "an action needs a person");
+                let trace_id = action.content.trace.as_ref().and_then(|trace| trace::id(&trace.traceparent));
+                tracing::warn!(trace_id, effect = self.name, rule = action.rule, action = %action.key, state = result, "an action needs a person");
             }
         }
         for (result, count) in counts {

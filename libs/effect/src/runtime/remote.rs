@@ -20,10 +20,11 @@ use governor::{DefaultDirectRateLimiter, Quota};
 use jiff::Timestamp;
 use ledger::{
     Error, Transaction,
-    effect::{Action, Guarantee, Outcome, State, actions, resources},
+    effect::{Action, Guarantee, Outcome, State, actions, pauses, resources},
 };
-use telemetry::{Condition, Shutdown};
+use telemetry::{Condition, Shutdown, trace::Traced};
 use tokio::{task::JoinSet, time::Instant};
+use tracing::Instrument;
 use uuid::Uuid;
 
 use super::{POLL, Runtime, breaker::Breaker, until};
@@ -88,6 +89,7 @@ pub(super) struct Worker {
     /// Kept until they are stored, through a database outage too: dropped, a mail that went would become unknown.
     ended: Vec<Action>,
     next_upkeep: Instant,
+    was_paused: bool,
 }
 
 impl Worker {
@@ -100,6 +102,7 @@ impl Worker {
             running: HashMap::new(),
             ended: Vec::new(),
             next_upkeep: Instant::now(),
+            was_paused: false,
             runtime,
             client,
             settings,
@@ -107,7 +110,6 @@ impl Worker {
     }
 
     pub async fn run(mut self, condition: Condition, shutdown: Shutdown) {
-        let paused = metrics::gauge!("hooklatch_effect_paused", "effect" => self.runtime.name.clone());
         loop {
             let is_draining = shutdown.is_cancelled();
             let wait = in_time(self.step(is_draining)).await;
@@ -116,7 +118,6 @@ impl Worker {
                 (_, Some((reason, _))) => condition.failing(format!("paused: {reason}")),
                 _ => condition.ok(),
             }
-            paused.set(f64::from(self.breaker.pause().is_some()));
             if is_draining && self.calls.is_empty() && self.ended.is_empty() {
                 return;
             }
@@ -201,11 +202,15 @@ impl Worker {
     }
 
     /// Renews this worker's leases, and closes the attempts of workers that let theirs end.
-    async fn upkeep(&self) -> Result<(), Error> {
+    async fn upkeep(&mut self) -> Result<(), Error> {
         let (mut tx, retries, now) = (self.runtime.ledger.begin().await?, self.runtime.retries, Timestamp::now());
         let leases: Vec<_> = self.running.values().filter_map(|action| Some((action.key, action.lease?))).collect();
         if !leases.is_empty() {
             actions::renew(&mut tx, &leases, now + self.settings.lease).await?;
+        }
+        let pause = self.breaker.pause().map(|(reason, _)| reason);
+        if std::mem::replace(&mut self.was_paused, pause.is_some()) || pause.is_some() {
+            pauses::set(&mut tx, "destination", pause).await?;
         }
         let mut abandoned = actions::due(&mut tx, State::Running, 1000, now).await?;
         for action in &mut abandoned {
@@ -221,6 +226,9 @@ impl Worker {
 
     async fn take(&mut self, limit: usize, is_probe: bool) -> Result<Duration, Error> {
         let (mut tx, now) = (self.runtime.ledger.begin().await?, Timestamp::now());
+        if pauses::is_held_by_operator(&mut tx).await? {
+            return Ok(POLL);
+        }
         let mut due = actions::due(&mut tx, State::Pending, limit, now).await?;
         // After a stall, an action can be pending again while this worker's call for it is still out.
         due.retain(|action| !self.running.contains_key(&action.key));
@@ -241,7 +249,7 @@ impl Worker {
                     token,
                     sending: Arc::new(AtomicBool::new(action.sending)),
                 };
-                attempts.push(Raw::of(action, parts, Some(lease)));
+                attempts.push(Raw::of(action, parts, Some(lease), self.runtime.span(action)));
             }
         }
         actions::update(&mut tx, &due).await?;
@@ -267,13 +275,25 @@ impl Worker {
                 let is_sending = |attempt: &Raw| attempt.lease.as_ref().is_some_and(|lease| lease.sending.load(SeqCst));
                 attempts.iter().map(|attempt| Action::silence(is_sending(attempt), cause)).collect()
             };
-            let call = AssertUnwindSafe(client.call(&attempts, guarantee)).catch_unwind();
+            // The destination gets this span as its `traceparent`.
+            let span = match &attempts[..] {
+                [only] => only.span.clone(),
+                _ => telemetry::span!("batched call", "client").linked_to(
+                    Vec::from_iter(attempts.iter().map(|attempt| attempt.span.traceparent()))
+                        .iter()
+                        .map(String::as_str),
+                ),
+            };
+            let call = AssertUnwindSafe(client.call(&attempts, guarantee).instrument(span)).catch_unwind();
             let outcomes: Vec<_> = match tokio::time::timeout(timeout, call).await {
                 Ok(Ok(outcomes)) => outcomes,
                 Ok(Err(_)) => silence("the effect panicked"),
                 Err(_) => silence("the attempt timed out"),
             };
-            Answer { outcomes: attempts.iter().map(|attempt| attempt.key).zip(outcomes).collect(), is_probe }
+            for (attempt, outcome) in attempts.iter().zip(&outcomes) {
+                attempt.span.outcome(outcome.word(), !matches!(outcome, Outcome::Done(_)));
+            }
+            Answer { outcomes: attempts.iter().map(|attempt| attempt.action).zip(outcomes).collect(), is_probe }
         });
     }
 }

@@ -13,10 +13,10 @@ use futures_util::FutureExt;
 use jiff::Timestamp;
 use ledger::{
     Error, Ledger, Transaction,
-    effect::{Action, Lead, Outcome, State, actions, resources},
+    effect::{Action, Lead, Outcome, State, actions, pauses, resources},
 };
 use sqlx::Executor;
-use telemetry::{Condition, Process, Shutdown};
+use telemetry::{Condition, Process, Shutdown, trace::Traced};
 
 use super::{POLL, Runtime, until};
 use crate::{Transactional, attempt::Raw};
@@ -80,7 +80,7 @@ pub(super) async fn attempt(
         return Ok(());
     }
     let (attempts, actions): (Vec<_>, Vec<_>) =
-        ready.into_iter().map(|(action, parts)| (Raw::of(action, parts, None), action)).unzip();
+        ready.into_iter().map(|(action, parts)| (Raw::of(action, parts, None, runtime.span(action)), action)).unzip();
     let (mut outcomes, is_kept) = apply(effect, tx, &attempts).await?;
     if !is_kept && attempts.len() > 1 {
         outcomes.clear();
@@ -91,12 +91,13 @@ pub(super) async fn attempt(
     }
 
     let now = Timestamp::now();
-    for (action, outcome) in actions.into_iter().zip(outcomes) {
+    for ((action, outcome), attempt) in actions.into_iter().zip(outcomes).zip(attempts) {
         // The write was rolled back, so there is no doubt. And with the ledger up, there is no destination to wait for.
         let outcome = match outcome {
             Outcome::Unknown(reason) | Outcome::Pause { reason, .. } => Outcome::retry(reason),
             outcome => outcome,
         };
+        attempt.span.outcome(outcome.word(), !matches!(outcome, Outcome::Done(_)));
         action.settle(outcome, runtime.retries.policy, runtime.retries.backoff(action.attempts), now);
     }
     Ok(())
@@ -137,6 +138,9 @@ pub(super) async fn work(runtime: Arc<Runtime>, effect: Arc<dyn Apply>, conditio
 /// Gives how long to wait before looking again.
 async fn work_once(runtime: &Runtime, effect: &dyn Apply) -> Result<Duration, Error> {
     let (mut tx, now) = (runtime.ledger.begin().await?, Timestamp::now());
+    if pauses::is_held_by_operator(&mut tx).await? {
+        return Ok(POLL);
+    }
     let mut due = actions::due(&mut tx, State::Pending, BATCH, now).await?;
     if due.is_empty() {
         return Ok(until(actions::next_due(&mut tx, State::Pending).await?));

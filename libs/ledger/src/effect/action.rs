@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use envelope::Key;
+use envelope::{Key, KeyBuilder};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -57,6 +57,10 @@ pub struct Action {
     pub revision: String,
     pub resource: Option<Key>,
     pub created_at: Timestamp,
+    pub has_business_key: bool,
+    pub is_replayed: bool,
+    pub redone: u32,
+    pub owner: Option<String>,
     pub content: Content,
 
     pub state: State,
@@ -74,8 +78,12 @@ pub struct Action {
 
     /// The lease that the stored row must still have for this copy to be written.
     pub fence: Option<Uuid>,
+    /// The stored row's state, if there is a row.
+    pub was: Option<State>,
     /// An attempt that has ended, and needs a row of its own.
     pub ended: Option<Attempt>,
+    /// The first attempt, if it needs a row only now.
+    pub earlier: Option<Attempt>,
 }
 
 #[derive(Clone, Default)]
@@ -85,6 +93,16 @@ pub struct Content {
     pub claim: Option<Claim>,
     /// If no attempt has been made by then, a person decides.
     pub hold_after: Option<Timestamp>,
+    pub trace: Option<Trace>,
+}
+
+/// What an attempt's span needs, however much later it is made.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Trace {
+    pub traceparent: String,
+    pub source: String,
+    pub event_id: String,
+    pub event_type: String,
 }
 
 #[derive(Clone, Debug)]
@@ -103,6 +121,40 @@ pub struct Policy {
 }
 
 impl Action {
+    /// The idempotency key for the destination, which must not take a deliberate repeat for an accident.
+    pub fn attempt_key(&self) -> Key {
+        if self.redone == 0 {
+            self.key
+        } else {
+            KeyBuilder::new("redone").part(self.key).part(self.redone.to_be_bytes()).finish()
+        }
+    }
+
+    /// What has happened to it since it was read, as a word to count.
+    pub fn result(&self) -> Option<&'static str> {
+        match self.state {
+            State::Pending => self.ended.as_ref().map(|_| "retry"),
+            State::Running => None,
+            state => (self.was != Some(state)).then(|| state.word()),
+        }
+    }
+
+    /// Takes the place of the stored action with its key, and carries its history on.
+    pub fn succeed(&mut self, old: &Self, is_redo: bool) {
+        (self.attempts, self.owner, self.redone) = (old.attempts, old.owner.clone(), old.redone + u32::from(is_redo));
+        // A person has released it, or asks for it now.
+        if is_redo || (old.content.input.is_some() && old.content.hold_after.is_none()) {
+            self.content.hold_after = None;
+        }
+        // A first attempt that succeeded lives only in the row that is going.
+        if let (1, State::Done, Some(started_at), Some(finished_at)) =
+            (old.attempts, old.state, old.first_attempt_at, old.finished_at)
+        {
+            self.earlier =
+                Some(Attempt { started_at, finished_at, outcome: "done", detail: old.destination_id.clone() });
+        }
+    }
+
     /// Leaves the queue for `state`.
     pub fn stop(&mut self, state: State, reason: Option<String>, now: Timestamp) {
         (self.state, self.reason, self.due_at) = (state, reason, None);
@@ -111,6 +163,15 @@ impl Action {
 
     pub fn wait(&mut self, reason: Option<String>, until: Timestamp) {
         (self.state, self.reason, self.due_at, self.finished_at) = (State::Pending, reason, Some(until), None);
+    }
+
+    /// Queues it at a person's word, with its time for retries starting over. Only a deliberate repeat sets doubt aside.
+    pub fn requeue(&mut self, is_redo: bool, now: Timestamp) {
+        self.in_doubt &= !is_redo;
+        // The window in which the destination remembers the key still runs from the first attempt.
+        self.first_attempt_at = self.first_attempt_at.filter(|_| self.in_doubt);
+        (self.content.hold_after, self.attempt_at) = (None, None);
+        self.wait(None, now);
     }
 
     /// Makes the action win its tie, and queues it.
@@ -146,7 +207,7 @@ impl Action {
         if self.in_doubt && !self.may_repeat(policy, now) {
             let reason = "an attempt may have arrived, and the destination no longer remembers its key";
             self.stop(State::Unknown, Some(reason.into()), now);
-        } else if self.attempts == 0 && self.content.hold_after.is_some_and(|limit| now > limit) {
+        } else if self.first_attempt_at.is_none() && self.content.hold_after.is_some_and(|limit| now > limit) {
             self.stop(State::Held, Some("the event is older than `max_age`".into()), now);
         }
     }
@@ -175,6 +236,7 @@ impl Action {
         }
 
         self.attempts += 1;
+        self.was = Some(State::Running);
         let give_up_at = *self.first_attempt_at.get_or_insert(started_at) + policy.retry_for;
         if self.attempts > 1 || !matches!(outcome, Outcome::Done(_)) {
             let detail = outcome.detail().map(str::to_owned);

@@ -1,6 +1,6 @@
 //! Storing actions, with their contents and attempts.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use envelope::{Envelope, Key};
 use jiff::Timestamp;
@@ -12,12 +12,15 @@ use sqlx::{
 };
 use uuid::Uuid;
 
-use super::{Action, Claim, Content, State};
-use crate::{Error, Time, Transaction, column, inbox::pack, values::brief};
+use super::{Action, Claim, Content, State, Trace};
+use crate::{Error, Time, Transaction, column, inbox::pack, journal, values::brief};
 
-/// Which of these keys have an action.
+/// Which of these keys have an action, or had one.
 pub async fn existing(tx: &mut Transaction, keys: &[Key]) -> Result<HashSet<Key>, Error> {
-    let query = tx.query_scalar("select effect_key from {schema}.actions where effect_key = any ($1)");
+    let query = tx.query_scalar(
+        "select effect_key from {schema}.actions where effect_key = any ($1)
+         union all select effect_key from {schema}.spent_keys where effect_key = any ($1)",
+    );
     Ok(query.bind(keys).fetch_all(&mut **tx).await?.into_iter().collect())
 }
 
@@ -37,6 +40,10 @@ pub async fn insert<'e>(
         .bind(column(actions, |action| action.rule.as_str()))
         .bind(column(actions, |action| action.rule_version as i32))
         .bind(column(actions, |action| action.revision.as_str()))
+        .bind(column(actions, |action| action.redone as i32))
+        .bind(column(actions, |action| action.has_business_key))
+        .bind(column(actions, |action| action.owner.as_deref()))
+        .bind(column(actions, |action| action.is_replayed))
         .execute(&mut **tx)
         .await?;
 
@@ -48,13 +55,16 @@ pub async fn insert<'e>(
             .bind(column(&unfinished, |action| claim_json(action)))
             .bind(column(&unfinished, |action| action.content.input.as_deref()))
             .bind(column(&unfinished, |action| pack(event(action))))
+            .bind(column(&unfinished, |action| {
+                action.content.trace.as_ref().map(|trace| serde_json::json!(trace).to_string())
+            }))
             .execute(&mut **tx)
             .await?;
     }
-    add_attempts(tx, actions.iter()).await
+    add_history(tx, &Vec::from_iter(actions)).await
 }
 
-/// Locks up to `limit` actions in `state` whose `due_at` has passed, longest waiting first.
+/// Locks up to `limit` actions in `state` whose `due_at` has passed: live ones first, then by that time.
 pub async fn due(tx: &mut Transaction, state: State, limit: usize, now: Timestamp) -> Result<Vec<Action>, Error> {
     let query =
         tx.query_as(concat!(include_str!("../../sql/actions_select.sql"), include_str!("../../sql/actions_due.sql")));
@@ -63,9 +73,36 @@ pub async fn due(tx: &mut Transaction, state: State, limit: usize, now: Timestam
 
 /// Locks one action, waiting for it if need be.
 pub async fn lock(tx: &mut Transaction, key: Key) -> Result<Option<Action>, Error> {
+    Ok(lock_many(tx, &[key], &[]).await?.pop())
+}
+
+/// Locks the actions with these keys, and the unfinished ones of these events.
+pub async fn lock_many(tx: &mut Transaction, keys: &[Key], events: &[Key]) -> Result<Vec<Action>, Error> {
     let query =
         tx.query_as(concat!(include_str!("../../sql/actions_select.sql"), include_str!("../../sql/actions_lock.sql")));
-    Ok(query.bind(key).fetch_optional(&mut **tx).await?)
+    Ok(query.bind(keys).bind(events).fetch_all(&mut **tx).await?)
+}
+
+/// Makes way for actions that replace these, in the same transaction. Their attempts stay.
+pub async fn remove(tx: &mut Transaction, keys: &[Key]) -> Result<(), Error> {
+    let sql = "with gone as (delete from {schema}.contents where effect_key = any ($1)) delete from {schema}.actions where effect_key = any ($1)";
+    tx.query(sql).bind(keys).execute(&mut **tx).await?;
+    Ok(())
+}
+
+pub struct Unfinished {
+    pub counts: BTreeMap<State, i64>,
+    /// When the event of the longest waiting action arrived. One that is scheduled for later is not waiting.
+    pub oldest_waiting: Option<Timestamp>,
+}
+
+pub async fn unfinished(tx: &mut Transaction) -> Result<Unfinished, Error> {
+    let counts = tx.query_as("select state, count(*) from {schema}.actions where finished_at is null group by state");
+    let oldest = tx.query_scalar::<Option<Time>>(
+        "select min(created_at) from {schema}.actions where finished_at is null and state = 'pending' and (attempts > 0 or due_at <= now())",
+    );
+    let counts = counts.fetch_all(&mut **tx).await?.into_iter().collect();
+    Ok(Unfinished { counts, oldest_waiting: oldest.fetch_one(&mut **tx).await?.map(|time| time.0) })
 }
 
 /// The event of an unfinished action.
@@ -93,7 +130,8 @@ fn claim_json(action: &Action) -> Option<String> {
 /// When the next action in `state` is due.
 pub async fn next_due(tx: &mut Transaction, state: State) -> Result<Option<Timestamp>, Error> {
     let query = tx.query_scalar::<Option<Time>>(
-        "select min(due_at) from {schema}.actions where state = $1 and due_at is not null",
+        "select min((select min(due_at) from {schema}.actions where is_replayed = lane and state = $1 and due_at is not null))
+         from unnest(array[false, true]) as lane",
     );
     Ok(query.bind(state).fetch_one(&mut **tx).await?.map(|time| time.0))
 }
@@ -114,7 +152,7 @@ pub async fn update<'a>(tx: &mut Transaction, actions: &'a [Action]) -> Result<V
     if !finished.is_empty() {
         tx.query("delete from {schema}.contents where effect_key = any ($1)").bind(finished).execute(&mut **tx).await?;
     }
-    add_attempts(tx, written.iter().copied()).await?;
+    add_history(tx, &written).await?;
 
     for action in late {
         let detail = action.destination_id.as_ref().or(action.reason.as_ref()).map_or("", String::as_str);
@@ -163,21 +201,29 @@ fn bind_progress<'q>(query: Query<'q, Postgres, PgArguments>, actions: &[Action]
         .bind(column(actions, |action| action.change.as_ref().map(ToString::to_string)))
 }
 
-async fn add_attempts<'a>(tx: &mut Transaction, actions: impl Iterator<Item = &'a Action>) -> Result<(), Error> {
-    let ended: Vec<_> = actions.filter_map(|action| Some((action, action.ended.as_ref()?))).collect();
-    if !ended.is_empty() {
-        tx.query("insert into {schema}.attempts select * from unnest($1, $2, $3, $4, $5, $6, $7)")
-            .bind(column(&ended, |(action, _)| action.key))
-            .bind(column(&ended, |(action, _)| action.attempts as i32))
-            .bind(column(&ended, |(action, _)| action.fence))
-            .bind(column(&ended, |(_, attempt)| Time(attempt.started_at)))
-            .bind(column(&ended, |(_, attempt)| Time(attempt.finished_at)))
-            .bind(column(&ended, |(_, attempt)| attempt.outcome))
-            .bind(column(&ended, |(_, attempt)| attempt.detail.as_deref().map(brief)))
-            .execute(&mut **tx)
-            .await?;
+/// The attempts that need rows, and the counts for the overview.
+async fn add_history(tx: &mut Transaction, actions: &[&Action]) -> Result<(), Error> {
+    let attempts = actions.iter().flat_map(|action| {
+        [(1, &action.earlier), (action.attempts, &action.ended)]
+            .map(|(number, attempt)| Some((action, number, attempt.as_ref()?)))
+    });
+    let attempts = Vec::from_iter(attempts.flatten());
+    if !attempts.is_empty() {
+        tx.query(
+            "insert into {schema}.attempts select * from unnest($1, $2, $3, $4, $5, $6, $7) on conflict do nothing",
+        )
+        .bind(column(&attempts, |(action, ..)| action.key))
+        .bind(column(&attempts, |(_, number, _)| *number as i32))
+        .bind(column(&attempts, |(action, ..)| action.fence))
+        .bind(column(&attempts, |(.., attempt)| Time(attempt.started_at)))
+        .bind(column(&attempts, |(.., attempt)| Time(attempt.finished_at)))
+        .bind(column(&attempts, |(.., attempt)| attempt.outcome))
+        .bind(column(&attempts, |(.., attempt)| attempt.detail.as_deref().map(brief)))
+        .execute(&mut **tx)
+        .await?;
     }
-    Ok(())
+    let now = Timestamp::now();
+    journal::count(tx, &Vec::from_iter(actions.iter().filter_map(|action| Some((now, "", action.result()?))))).await
 }
 
 impl FromRow<'_, PgRow> for Action {
@@ -195,6 +241,7 @@ impl FromRow<'_, PgRow> for Action {
                 input: row.try_get("input")?,
                 claim: row.try_get::<Option<Json<Claim>>, _>("claim")?.map(|claim| claim.0),
                 hold_after: time("hold_after")?,
+                trace: row.try_get::<Option<Json<Trace>>, _>("trace")?.map(|trace| trace.0),
             },
             state: row.try_get("state")?,
             reason: row.try_get("reason")?,
@@ -210,6 +257,12 @@ impl FromRow<'_, PgRow> for Action {
             change: row.try_get("change")?,
             fence: row.try_get("lease")?,
             ended: None,
+            earlier: None,
+            was: row.try_get("state")?,
+            redone: row.try_get::<i32, _>("redone")? as u32,
+            has_business_key: row.try_get("has_business_key")?,
+            owner: row.try_get("owner")?,
+            is_replayed: row.try_get("is_replayed")?,
         })
     }
 }

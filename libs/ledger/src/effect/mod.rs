@@ -4,9 +4,11 @@ mod action;
 pub mod actions;
 mod order;
 mod outcome;
+pub mod pauses;
 pub mod receipts;
+pub mod replay;
 pub mod resources;
 
-pub use action::{Action, Attempt, Content, Policy, State};
+pub use action::{Action, Attempt, Content, Policy, State, Trace};
 pub use order::{Claim, Heads, Lead, Role, Stage, Standing};
 pub use outcome::{Done, Guarantee, Outcome};

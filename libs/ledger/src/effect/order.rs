@@ -98,6 +98,10 @@ impl Heads {
     pub fn advance(&mut self, action: Key, claim: &Claim) {
         for part in claim.parts.keys() {
             let head = self.parts.entry(part.clone()).or_insert_with(|| Head::new(action, claim, part));
+            // A replay has planned this very action again.
+            if head.action == action {
+                *head = Head { restored: head.restored, overruled: head.overruled, ..Head::new(action, claim, part) };
+            }
             if claim.role == Role::Restoring {
                 head.restored = head.restored.max(Some(claim.position));
             }

@@ -1,4 +1,4 @@
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use envelope::{Envelope, Key};
 use jiff::Timestamp;
@@ -16,6 +16,10 @@ pub struct Receipt<'a> {
 }
 
 impl Receipt<'_> {
+    pub fn skip(&mut self, reason: String) {
+        (self.skipped, self.actions) = (Some(reason), Vec::new());
+    }
+
     pub fn outcome(&self) -> (&'static str, Option<&str>) {
         match (&self.skipped, self.actions.iter().find(|action| action.content.input.is_none())) {
             (Some(reason), _) => ("skipped", Some(reason)),
@@ -41,6 +45,21 @@ pub async fn claim(tx: &mut Transaction, receipts: &[Receipt<'_>], now: Timestam
         .bind(column(receipts, |receipt| receipt.outcome().1.map(brief)))
         .bind(column(receipts, keys));
     Ok(query.fetch_all(&mut **tx).await?.into_iter().collect())
+}
+
+/// The version of each of these events that has a receipt.
+pub async fn fingerprints(tx: &mut Transaction, events: &[Key]) -> Result<HashMap<Key, Key>, Error> {
+    let query = tx.query_as("select event_key, fingerprint from {schema}.receipts where event_key = any ($1)");
+    Ok(query.bind(events).fetch_all(&mut **tx).await?.into_iter().collect())
+}
+
+pub async fn replace_versions(tx: &mut Transaction, receipts: &[Receipt<'_>]) -> Result<(), Error> {
+    tx.query("update {schema}.receipts r set fingerprint = new.version from unnest($1, $2) as new (key, version) where r.event_key = new.key")
+        .bind(column(receipts, |receipt| receipt.event.key()))
+        .bind(column(receipts, |receipt| receipt.event.fingerprint()))
+        .execute(&mut **tx)
+        .await?;
+    Ok(())
 }
 
 /// Notes that all the actions of these events belong to earlier events. Each comes with that earlier event, if its

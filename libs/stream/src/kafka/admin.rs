@@ -22,14 +22,27 @@ struct Admin<'a> {
     options: AdminOptions,
 }
 
-/// Gives the topic's limit on a record, if its settings keep events.
-pub(super) async fn check(kafka: &Kafka) -> Result<usize, Error> {
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    pub max_envelope: usize,
+    pub retention: Option<Duration>,
+}
+
+/// Gives the topic's limits, if its settings keep events.
+pub(super) async fn check(kafka: &Kafka) -> Result<Limits, Error> {
     let config = Admin::new(kafka, PATIENCE)?.config().await?;
     if value(&config, "cleanup.policy").contains("compact") {
         let remedy = "compaction deletes the earlier deliveries of an event; set `cleanup.policy=delete`";
         return Err(Error::Unfit(format!("the topic {} can lose events: {remedy}", kafka.topic())));
     }
-    Ok(value(&config, "max.message.bytes").parse().unwrap_or(1 << 20))
+    Ok(Limits {
+        max_envelope: value(&config, "max.message.bytes")
+            .parse()
+            .unwrap_or(1 << 20)
+            .min(MAX_RECORD)
+            .saturating_sub(FRAMING),
+        retention: value(&config, "retention.ms").parse().ok().map(Duration::from_millis),
+    })
 }
 
 pub(super) async fn provision(kafka: &Kafka) -> Result<Vec<String>, Error> {

@@ -43,8 +43,8 @@ struct Shared {
     clients: Clients,
     /// It also asks the questions, since it is the one client that every process has.
     producer: Mutex<Option<FutureProducer<Context>>>,
-    /// When the settings of the topic with this ID last passed, and its limit on an envelope.
-    checked: Mutex<Option<(String, Instant, usize)>>,
+    /// When the settings of the topic with this ID last passed, and what they were.
+    checked: Mutex<Option<(String, Instant, admin::Limits)>>,
     observers: Mutex<HashMap<String, Arc<backlog::Observer>>>,
 }
 
@@ -114,12 +114,12 @@ impl Kafka {
         .await
     }
 
-    async fn max_envelope(&self, topic_id: &str) -> Result<usize, Error> {
+    async fn limits(&self, topic_id: &str) -> Result<admin::Limits, Error> {
         let checked = self.0.checked.lock().unwrap().clone();
         if let Some((_, _, limit)) = checked.filter(|(id, at, _)| id == topic_id && at.elapsed() < RECHECK_SETTINGS) {
             return Ok(limit);
         }
-        let limit = admin::check(self).await?.min(MAX_RECORD).saturating_sub(FRAMING);
+        let limit = admin::check(self).await?;
         *self.0.checked.lock().unwrap() = Some((topic_id.to_owned(), Instant::now(), limit));
         Ok(limit)
     }
@@ -127,6 +127,10 @@ impl Kafka {
 
 #[async_trait]
 impl Stream for Kafka {
+    fn destination(&self) -> (&'static str, &str) {
+        ("kafka", self.topic())
+    }
+
     /// Groups need no creating: one that has no offsets starts at the beginning.
     async fn provision(&self, _: &[String]) -> Result<Vec<String>, Error> {
         admin::provision(self).await
@@ -134,9 +138,10 @@ impl Stream for Kafka {
 
     async fn inspect(&self) -> Result<Extent, Error> {
         let (stream_id, count) = self.describe().await?;
-        let (max_envelope, partitions) = (self.max_envelope(&stream_id).await?, self.partitions(count).await?);
+        let (admin::Limits { max_envelope, retention }, partitions) =
+            (self.limits(&stream_id).await?, self.partitions(count).await?);
         let has_history = partitions.iter().any(|partition| partition.next > 0);
-        Ok(Extent { stream_id, partitions, max_envelope, has_history })
+        Ok(Extent { stream_id, partitions, max_envelope, has_history, retention })
     }
 
     async fn publish(&self, envelopes: Vec<Outgoing>) -> Result<(), Error> {
@@ -155,7 +160,7 @@ impl Stream for Kafka {
 
     async fn subscribe(&self, consumer: &str) -> Result<Box<dyn Subscription>, Error> {
         let (topic_id, _) = self.describe().await?;
-        self.max_envelope(&topic_id).await?;
+        self.limits(&topic_id).await?;
         Ok(Box::new(group::Member::join(self.clone(), &self.group(consumer), topic_id)?))
     }
 

@@ -132,12 +132,17 @@ impl Nats {
             partitions: vec![Partition { number: 0, origin, first: first.max(origin), next }],
             max_envelope,
             has_history: next > origin,
+            retention: Some(info.config.max_age).filter(|age| !age.is_zero()),
         })
     }
 }
 
 #[async_trait]
 impl Stream for Nats {
+    fn destination(&self) -> (&'static str, &str) {
+        ("nats", &self.settings.name)
+    }
+
     async fn provision(&self, consumers: &[String]) -> Result<Vec<String>, Error> {
         provision::run(self, &Vec::from_iter(consumers.iter().map(|consumer| self.durable(consumer)))).await
     }

@@ -6,7 +6,7 @@ use std::{
 
 use anyhow::{Context, anyhow};
 use config::Document;
-use local::{Daemon, Kafka, Mailpit, Nats, Postgres, Tools};
+use local::{Daemon, Jaeger, Kafka, Mailpit, Nats, Postgres, Tools};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Broker {
@@ -19,6 +19,7 @@ pub struct Servers {
     pub mailpit: Option<Mailpit>,
     /// The broker's URL and processes.
     broker: Option<(String, Vec<Daemon>)>,
+    jaeger: Option<Jaeger>,
     postgres: Option<Postgres>,
     url_file: PathBuf,
     _lock: File,
@@ -26,7 +27,7 @@ pub struct Servers {
 
 impl Servers {
     /// Starts a server for each URL that the document lacks, and puts that URL into it.
-    pub async fn start(document: &mut Document, data: &Path, broker: Broker) -> anyhow::Result<Self> {
+    pub async fn start(document: &mut Document, data: &Path, broker: Broker, tracing: bool) -> anyhow::Result<Self> {
         let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(data);
         let lock = made
             .and_then(|()| File::create(data.join("lock")))
@@ -37,8 +38,14 @@ impl Servers {
         }
 
         let tools = Tools::from_env()?;
-        let mut servers =
-            Self { mailpit: None, broker: None, postgres: None, url_file: data.join("postgres/url"), _lock: lock };
+        let mut servers = Self {
+            mailpit: None,
+            broker: None,
+            jaeger: None,
+            postgres: None,
+            url_file: data.join("postgres/url"),
+            _lock: lock,
+        };
         if document.get(&["database", "url"]).is_none() {
             let postgres = servers.postgres.insert(Postgres::start(&tools, &data.join("postgres")).await?);
             fs::write(&servers.url_file, &postgres.url)?;
@@ -54,6 +61,15 @@ impl Servers {
                 }
             });
             document.set(&["stream", "url"], url);
+        }
+        if tracing {
+            let jaeger = servers.jaeger.insert(Jaeger::start(&tools, &data.join("jaeger")).await?);
+            document.set(&["telemetry", "otlp_url"], &jaeger.otlp_url);
+            document.set(&["admin", "trace_url"], &jaeger.web_url);
+        }
+        // Any free port will do, as `dev` prints its link and leaves its address for the other commands.
+        if document.get(&["admin", "listen"]).is_none() {
+            document.set(&["admin", "listen"], "127.0.0.1:0");
         }
         let unaddressed = mail_without_server(document);
         if !unaddressed.is_empty() {
@@ -75,7 +91,10 @@ impl Servers {
         let ledgers =
             self.postgres.as_ref().map(|_| ("Ledgers", format!("psql \"$(cat {})\"", self.url_file.display())));
         let stream = self.broker.as_ref().map(|(url, _)| ("Stream", url.clone()));
-        [mailbox, ledgers, stream].into_iter().flatten().collect()
+        [mailbox, self.jaeger.as_ref().map(|jaeger| ("Jaeger", jaeger.web_url.clone())), ledgers, stream]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 }
 

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use comfy_table::{Table, presets};
+use comfy_table::{ContentArrangement, Table, presets};
 use jiff::Timestamp;
 use ledger::Ledger;
 use local::Mailpit;
@@ -39,6 +39,7 @@ fn steps(run: &str) -> Vec<Step> {
             json!({ "id": format!("in_{run}"), "customer_email": email, "amount_paid": amount, "currency": "usd" });
         event(number, "invoice.paid", 20, invoice)
     };
+    let nameless = json!({ "id": format!("in_{run}b"), "customer_email": null, "amount_paid": 900, "currency": "usd" });
     let step = |what, event, expected| Step { what, event, expected };
     vec![
         step(
@@ -61,6 +62,7 @@ fn steps(run: &str) -> Vec<Step> {
         ),
         step("same ID, other amount", paid(4, 99_900), ("changed", "nothing: quarantined")),
         step("new ID, same invoice", paid(5, 1500), ("first", "mail: same_action")),
+        step("an invoice with no address", event(6, "invoice.paid", 10, nameless), ("first", "mail: dead")),
     ]
 }
 
@@ -78,6 +80,7 @@ pub async fn tell(settings: &Settings, addresses: &Addresses, mailpit: Option<&M
     let (steps, client) = (steps(&run), local::http_client());
     let (mut table, mut wrong) = (Table::new(), Vec::new());
     table.load_style(presets::UTF8_HORIZONTAL_ONLY).set_header(["What came in", "Event", "Inbox", "What happened"]);
+    table.set_content_arrangement(ContentArrangement::Dynamic).set_width(118);
     for (index, Step { what, event, expected }) in steps.iter().enumerate() {
         let draft = Draft::new(event.to_string().into(), Default::default(), Timestamp::now(), String::new());
         let status = send::post(&client, send::local_url(ingress), source.clone(), draft).await?;
@@ -113,6 +116,7 @@ pub async fn tell(settings: &Settings, addresses: &Addresses, mailpit: Option<&M
             wrong.push(format!("there should be one {what}, {expected}"));
         }
     }
+    println!("The changed payload and the dead letter wait for you in the console.");
     ensure!(wrong.is_empty(), "{}", wrong.join("; "));
     Ok(())
 }

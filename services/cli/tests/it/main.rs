@@ -3,6 +3,7 @@
 mod commands;
 mod core;
 mod effects;
+mod operate;
 mod providers;
 mod rig;
 mod streams;

@@ -175,7 +175,7 @@ async fn a_generated_effect_builds_passes_its_test_and_runs() {
     // Into this workspace's target folder, where most of its dependencies are built already.
     let (folder, target) = (parent.path().join("shipping"), Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap());
     for line in ["fmt --check", "test", "build --all-targets"] {
-        let mut cargo = Command::new(env!("CARGO"));
+        let mut cargo = Command::new("cargo");
         cargo.args(line.split(' ')).current_dir(&folder).env("CARGO_TARGET_DIR", target);
         let (succeeded, text) = run(cargo).await;
         assert!(

@@ -1,6 +1,7 @@
 //! One test's own servers, configuration and processes.
 
 pub mod broker;
+pub mod browser;
 mod service;
 pub mod stripe;
 

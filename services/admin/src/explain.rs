@@ -1,0 +1,189 @@
+//! One event's whole story, from every ledger.
+
+use std::sync::Arc;
+
+use axum::{Json, extract::Path};
+use futures_util::future::join_all;
+use ledger::{Transaction, effect::pauses, manifest};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::{router::OpenApiRouter, routes};
+use uuid::Uuid;
+
+use crate::{
+    Admin, Effect, Error, Result, Role, State,
+    actions::{self, Action},
+    auth::Viewer,
+    error::promptly,
+    events::{self, Event},
+    quarantine,
+    query::{At, Conditions},
+};
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Explanation {
+    pub event: Event,
+    pub trace_id: Option<String>,
+    pub trace_url: Option<String>,
+    pub warnings: Vec<String>,
+    pub quarantine: Vec<quarantine::Entry>,
+    pub effects: Vec<Answer>,
+    pub timeline: Vec<Entry>,
+}
+
+/// What one effect did, or why it did nothing.
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub struct Answer {
+    pub effect: String,
+    /// An action's state, a receipt's outcome, or `not_its_source`, `not_seen` or `unreachable`.
+    pub outcome: String,
+    pub summary: String,
+    pub actions: Vec<Action>,
+}
+
+#[derive(Serialize, Deserialize, sqlx::FromRow, ToSchema)]
+pub struct Entry {
+    pub at: At,
+    /// `inbox`, or an effect.
+    #[sqlx(skip)]
+    pub by: String,
+    /// Such as `delivery`, `receipt` or `attempt 2`.
+    pub step: String,
+    pub outcome: String,
+    pub detail: Option<String>,
+}
+
+#[derive(sqlx::FromRow)]
+struct Receipt {
+    fingerprint: Uuid,
+    outcome: String,
+    reason: Option<String>,
+}
+
+pub(crate) fn router() -> OpenApiRouter<Arc<Admin>> {
+    OpenApiRouter::new().routes(routes!(explain))
+}
+
+/// What arrived, what each effect did, and why
+#[utoipa::path(get, path = "/v1/events/{event_key}", responses((status = OK, body = Explanation)))]
+async fn explain(viewer: Viewer, admin: State, Path(event_key): Path<Uuid>) -> Result<Json<Explanation>> {
+    let mut tx = admin.inbox.begin().await?;
+    let of_event = |sql| {
+        let mut conditions = Conditions::new(sql, admin.inbox.schema());
+        conditions.and("event_key = ?", Some(event_key));
+        conditions
+    };
+    let event = of_event(events::SELECT).fetch::<Event>(&mut tx).await?.pop();
+    let mut event = event.ok_or_else(|| {
+        Error::NotFound("the inbox has no such event; it may be behind, or the history has expired".into())
+    })?;
+    let quarantine: Vec<quarantine::Entry> = of_event(quarantine::SELECT).fetch(&mut tx).await?;
+    let mut timeline = entries(
+        "inbox",
+        tx.query_as(include_str!("../sql/timeline_inbox.sql")).bind(event_key).fetch_all(&mut *tx).await?,
+    );
+    let traceparent = tx
+        .query_scalar::<Option<String>>("select traceparent from {schema}.events where event_key = $1")
+        .bind(event_key);
+    let trace_id = traceparent.fetch_one(&mut *tx).await?.as_deref().and_then(telemetry::trace::id).map(str::to_owned);
+    drop(tx);
+
+    let (mut effects, mut warnings) = (Vec::new(), Vec::new());
+    if quarantine.iter().any(|entry| entry.closed_at.is_none()) {
+        warnings.push("another version of this event is in quarantine".to_owned());
+    }
+    let reads = admin.effects.iter().map(|effect| promptly(read(effect, &event, viewer.key.role)));
+    for (effect, read) in admin.effects.iter().zip(join_all(reads).await) {
+        let name = &effect.name.name;
+        let unreachable =
+            |error: Error| Answer { outcome: "unreachable".into(), summary: error.to_string(), ..Answer::default() };
+        let (answer, steps, version) = read.unwrap_or_else(|error| (unreachable(error), Vec::new(), None));
+        if version.is_some_and(|version| version != event.fingerprint) {
+            warnings.push(format!("{name} claimed another version of this event than the inbox did"));
+        }
+        timeline.extend(entries(name, steps));
+        effects.push(Answer { effect: name.clone(), ..answer });
+    }
+    timeline.sort_by_key(|entry| entry.at);
+
+    event.source = admin.source_name(&event.source);
+    let trace_url = admin
+        .trace_url
+        .as_ref()
+        .zip(trace_id.as_ref())
+        .map(|(base, id)| format!("{}/trace/{id}", base.as_str().trim_end_matches('/')));
+    Ok(Json(Explanation { event, trace_id, trace_url, warnings, quarantine, effects, timeline }))
+}
+
+fn entries(by: &str, entries: Vec<Entry>) -> Vec<Entry> {
+    entries.into_iter().map(|entry| Entry { by: by.to_owned(), ..entry }).collect()
+}
+
+/// The effect's answer, its part of the timeline, and the version of the event that it claimed.
+async fn read(effect: &Effect, event: &Event, role: Role) -> Result<(Answer, Vec<Entry>, Option<Uuid>)> {
+    let mut tx = effect.ledger.begin().await?;
+    let receipt =
+        tx.query_as::<Receipt>("select fingerprint, outcome, reason from {schema}.receipts where event_key = $1");
+    let receipt = receipt.bind(event.event_key).fetch_optional(&mut *tx).await?;
+    let keys: Vec<Uuid> =
+        tx.query_scalar(include_str!("../sql/actions_of_event.sql")).bind(event.event_key).fetch_all(&mut *tx).await?;
+    let mut conditions = Conditions::new(actions::SELECT, effect.ledger.schema());
+    conditions.and("effect_key = any (?) order by created_at", Some(keys.clone()));
+    let actions = actions::fetch(effect, conditions, &mut tx, role).await?;
+
+    let steps = tx
+        .query_as(include_str!("../sql/timeline_effect.sql"))
+        .bind(event.event_key)
+        .bind(keys)
+        .fetch_all(&mut *tx)
+        .await?;
+    let (outcome, summary) = summarize(&mut tx, event, receipt.as_ref(), &actions).await?;
+    Ok((Answer { outcome, summary, actions, ..Answer::default() }, steps, receipt.map(|receipt| receipt.fingerprint)))
+}
+
+async fn summarize(
+    tx: &mut Transaction,
+    event: &Event,
+    receipt: Option<&Receipt>,
+    actions: &[Action],
+) -> Result<(String, String)> {
+    // Of several, the one that most needs looking at.
+    let urgency = |action: &&Action| {
+        ["dismissed", "stale", "done", "running", "pending", "held", "dead", "unknown"]
+            .iter()
+            .position(|state| *state == action.state)
+    };
+    if let Some(action) = actions.iter().max_by_key(urgency) {
+        let pause = if action.state == "pending" { pauses::current(tx).await?.pop() } else { None };
+        let parts = [
+            Some(format!("rule {}", action.rule)),
+            (action.event_key != event.event_key)
+                .then(|| format!("by the earlier event {}", action.event_id.as_deref().unwrap_or("?"))),
+            pause.map(|(_, reason, _)| format!("paused: {reason}")).or(action.reason.clone()),
+            action.destination_id.clone(),
+        ];
+        return Ok((action.state.clone(), Vec::from_iter(parts.into_iter().flatten()).join(", ")));
+    }
+    let (outcome, summary) = match receipt {
+        Some(receipt) if receipt.outcome == "no_rule" => {
+            ("no_rule", "no rule asks for anything for this event: see the rules' `types` and `when`")
+        }
+        Some(receipt) => (receipt.outcome.as_str(), receipt.reason.as_deref().unwrap_or("its history has expired")),
+        None if !manifest::current(tx).await?.starts.contains_key(&event.source) => {
+            ("not_its_source", "it has no rule for this source")
+        }
+        None => {
+            let lost = tx
+                .query_scalar("select exists (select from {schema}.gaps where $1 between after and before)")
+                .bind(event.received_at);
+            match lost.fetch_one(&mut **tx).await? {
+                true => ("not_seen", "it arrived during a gap in what this effect read; replay it"),
+                false => (
+                    "not_seen",
+                    "it has not read this event yet: it is behind, stopped, or has other rules than those migrated",
+                ),
+            }
+        }
+    };
+    Ok((outcome.to_owned(), summary.to_owned()))
+}

@@ -1,0 +1,197 @@
+//! Replays: events from the inbox, through the stream and the effects' own claims.
+
+mod runner;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use axum::{
+    Json,
+    extract::{Path, Query},
+};
+use jiff::Timestamp;
+use ledger::{Transaction, journal};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::{router::OpenApiRouter, routes};
+use uuid::Uuid;
+
+pub(crate) use self::runner::run;
+use crate::{
+    Admin, Error, Result, State,
+    auth::{Operator, Viewer},
+    effects::Note,
+    events::Filter,
+    query::{self, At, Conditions, Page},
+};
+
+const SELECT: &str =
+    "select id, created_at, finished_at, state, actor, request, progress from {schema}.replays where true";
+
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Request {
+    pub filter: Filter,
+    /// Only these events.
+    pub event_keys: Vec<Uuid>,
+    /// By default all. An effect that is named also takes events from before it was added.
+    pub effects: Vec<String>,
+    /// Only show what would happen.
+    pub dry_run: bool,
+    pub note: String,
+}
+
+/// What only a decision on an action or a quarantine entry can ask of a replay.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Powers {
+    pub replaces_version: bool,
+    pub redo: Vec<Uuid>,
+}
+
+#[derive(Serialize, Deserialize, sqlx::FromRow, ToSchema)]
+pub struct Replay {
+    pub id: Uuid,
+    pub created_at: At,
+    pub finished_at: Option<At>,
+    /// `running`, `done` or `cancelled`.
+    pub state: String,
+    pub actor: String,
+    /// With its times made absolute, so that a preview's request can be sent again to run just that.
+    #[sqlx(json)]
+    pub request: Request,
+    #[sqlx(json)]
+    pub progress: Progress,
+}
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub struct Progress {
+    pub total: i64,
+    /// Events that every effect has planned again.
+    pub handled: i64,
+    /// Events that could not be replayed, as their payloads have expired.
+    pub expired: i64,
+    /// What it is waiting for, if that is taking a while.
+    pub waiting: Option<String>,
+    /// By effect, the number of actions with each verdict, and of events that were `skipped`.
+    pub verdicts: BTreeMap<String, BTreeMap<String, i64>>,
+    /// The first few actions that it changes, or that are blocked.
+    pub samples: Vec<Sample>,
+    /// The runner's own.
+    #[schema(value_type = Object)]
+    #[serde(default)]
+    place: runner::Place,
+}
+
+#[derive(Serialize, Deserialize, sqlx::FromRow, ToSchema)]
+pub struct Sample {
+    #[sqlx(skip)]
+    pub effect: String,
+    pub event_key: Uuid,
+    #[sqlx(skip)]
+    pub event_id: String,
+    pub rule: String,
+    pub verdict: String,
+    pub reason: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+struct Paging {
+    cursor: Option<String>,
+    limit: Option<i64>,
+}
+
+pub(crate) fn router() -> OpenApiRouter<Arc<Admin>> {
+    OpenApiRouter::new()
+        .routes(routes!(list_replays, start_replay))
+        .routes(routes!(get_replay))
+        .routes(routes!(cancel_replay))
+}
+
+impl Request {
+    fn conditions(&self, admin: &Admin, sql: &'static str) -> Result<Conditions> {
+        let mut conditions = self.filter.apply(admin, sql)?;
+        conditions.and("event_key = any (?)", Some(self.event_keys.clone()).filter(|keys| !keys.is_empty()));
+        Ok(conditions)
+    }
+}
+
+pub(crate) async fn create(
+    admin: &Admin,
+    tx: &mut Transaction,
+    actor: &str,
+    mut request: Request,
+    powers: Powers,
+) -> Result<Replay> {
+    request.effects.iter().try_for_each(|name| admin.effect(name).map(drop))?;
+    let (id, now) = (Uuid::now_v7(), Timestamp::now());
+    request.filter.until.get_or_insert_with(|| now.to_string());
+    for time in [&mut request.filter.since, &mut request.filter.until].into_iter().flatten() {
+        *time = At::parse(time)?.time().min(now).to_string();
+    }
+    let count =
+        request.conditions(admin, "select count(*) from {schema}.events where true")?.fetch::<(i64,)>(tx).await?;
+    let progress = Progress { total: count[0].0, place: runner::Place::new(powers), ..Progress::default() };
+
+    let insert = tx.query("insert into {schema}.replays values ($1, $2, null, 'running', $3, $4, $5, $2)");
+    let [stored, at_start] = [serde_json::json!(request), serde_json::json!(progress)].map(ledger::clean_json);
+    insert.bind(id).bind(At::from(now)).bind(actor).bind(stored).bind(at_start).execute(&mut **tx).await?;
+    if !request.dry_run {
+        journal::add_decision(tx, actor, "replay", &[id], query::note(&request.note)?).await?;
+    }
+    Ok(Replay {
+        id,
+        created_at: now.into(),
+        finished_at: None,
+        state: "running".into(),
+        actor: actor.into(),
+        request,
+        progress,
+    })
+}
+
+/// Start a replay, or its preview
+#[utoipa::path(post, path = "/v1/replays", request_body = Request, responses((status = OK, body = Replay)))]
+async fn start_replay(Operator(actor): Operator, admin: State, Json(request): Json<Request>) -> Result<Json<Replay>> {
+    let mut tx = admin.inbox.begin().await?;
+    let replay = create(&admin, &mut tx, &actor, request, Powers::default()).await?;
+    tx.commit().await?;
+    Ok(Json(replay))
+}
+
+/// List replays, newest first
+#[utoipa::path(get, path = "/v1/replays", params(Paging), responses((status = OK, body = Page<Replay>)))]
+async fn list_replays(_: Viewer, admin: State, Query(paging): Query<Paging>) -> Result<Json<Page<Replay>>> {
+    let (mut conditions, limit) = (Conditions::new(SELECT, admin.inbox.schema()), query::limit(paging.limit));
+    conditions.page(("created_at", "id"), paging.cursor.as_deref(), limit)?;
+    Ok(Json(Page::of(conditions.fetch::<Replay>(&mut admin.inbox.begin().await?).await?, limit, |replay| {
+        (replay.created_at, replay.id)
+    })))
+}
+
+/// A replay's progress and result
+#[utoipa::path(get, path = "/v1/replays/{id}", responses((status = OK, body = Replay)))]
+async fn get_replay(_: Viewer, admin: State, Path(id): Path<Uuid>) -> Result<Json<Replay>> {
+    let mut conditions = Conditions::new(SELECT, admin.inbox.schema());
+    conditions.and("id = ?", Some(id));
+    let replay = conditions.fetch(&mut admin.inbox.begin().await?).await?.pop();
+    replay.map(Json).ok_or_else(|| Error::NotFound("there is no such replay".into()))
+}
+
+/// Stop a replay. The page of events that is on its way still arrives.
+#[utoipa::path(post, path = "/v1/replays/{id}/cancel", request_body = Note, responses((status = NO_CONTENT)))]
+async fn cancel_replay(
+    Operator(actor): Operator,
+    admin: State,
+    Path(id): Path<Uuid>,
+    Json(body): Json<Note>,
+) -> Result<axum::http::StatusCode> {
+    let mut tx = admin.inbox.begin().await?;
+    let cancel = tx.query(
+        "update {schema}.replays set state = 'cancelled', finished_at = now() where id = $1 and state = 'running'",
+    );
+    if cancel.bind(id).execute(&mut *tx).await?.rows_affected() == 0 {
+        return Err(Error::NotFound("there is no such running replay".into()));
+    }
+    journal::add_decision(&mut tx, &actor, "cancel", &[id], query::note(&body.note)?).await?;
+    tx.commit().await?;
+    Ok(axum::http::StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,170 @@
+//! The overview. It reads only counts and unfinished work, so its cost does not grow with history.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use axum::{Json, extract::Query};
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use ledger::{
+    Ledger, Transaction,
+    effect::{actions, pauses},
+};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use crate::{Admin, Effect, Result, State, auth::Viewer, error::promptly, query::At};
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Status {
+    pub since: At,
+    /// The width of each bucket in a series.
+    pub step_seconds: i64,
+    pub sources: Vec<Source>,
+    pub inbox: Consumer,
+    pub effects: Vec<Consumer>,
+    /// Whether anything is down, paused, lost, or waiting for a person.
+    pub needs_attention: bool,
+}
+
+#[derive(Serialize, Deserialize, sqlx::FromRow, ToSchema)]
+pub struct Source {
+    pub name: String,
+    pub deliveries: i64,
+    pub duplicates: i64,
+    /// Open entries, of any age.
+    pub quarantined: i64,
+    pub last_seen: Option<At>,
+}
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub struct Consumer {
+    pub name: String,
+    /// Why its ledger could not be read. What would have come from there is then empty, not zero.
+    pub unreachable: Option<String>,
+    /// Null if the broker did not say.
+    pub lag_messages: Option<u64>,
+    pub lag_since: Option<At>,
+    /// Unfinished actions by state.
+    pub states: BTreeMap<String, i64>,
+    pub oldest_waiting: Option<At>,
+    pub pauses: Vec<Pause>,
+    pub gaps: Vec<Gap>,
+    /// The inbox's verdicts, or the effect's results, over time.
+    pub series: Vec<Bucket>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Pause {
+    /// `operator` or `destination`.
+    pub kind: String,
+    pub reason: String,
+    pub since: At,
+}
+
+#[derive(Serialize, Deserialize, sqlx::FromRow, ToSchema)]
+pub struct Gap {
+    pub kind: String,
+    pub messages: Option<i64>,
+    pub after: At,
+    pub before: At,
+}
+
+#[derive(Serialize, Deserialize, sqlx::FromRow, ToSchema)]
+pub struct Bucket {
+    pub at: At,
+    pub what: String,
+    pub count: i64,
+}
+
+#[derive(Deserialize, IntoParams)]
+struct Window {
+    /// By default `24h`.
+    since: Option<String>,
+}
+
+pub(crate) fn router() -> OpenApiRouter<Arc<Admin>> {
+    OpenApiRouter::new().routes(routes!(status))
+}
+
+/// How each source and effect is doing
+#[utoipa::path(get, path = "/v1/status", params(Window), responses((status = OK, body = Status)))]
+async fn status(_: Viewer, admin: State, Query(window): Query<Window>) -> Result<Json<Status>> {
+    let since = At::parse(window.since.as_deref().unwrap_or("24h"))?;
+    // About fifty buckets, each of whole minutes.
+    let step_seconds = (Timestamp::now().duration_since(since.time()).as_mins() / 48).max(1) * 60;
+
+    let read = |effect| consumer(&admin, effect, since, step_seconds);
+    let (sources, inbox, effects) =
+        tokio::join!(promptly(sources(&admin, since)), read(None), join_all(admin.effects.iter().map(Some).map(read)));
+    let sources = sources.unwrap_or_default();
+    let is_troubled = |consumer: &Consumer| {
+        let needs_person = ["unknown", "held", "dead"].iter().any(|state| consumer.states.contains_key(*state));
+        needs_person
+            || consumer.unreachable.is_some()
+            || consumer.lag_messages.is_none()
+            || !consumer.pauses.is_empty()
+            || !consumer.gaps.is_empty()
+    };
+    let needs_attention =
+        sources.iter().any(|source| source.quarantined > 0) || effects.iter().chain([&inbox]).any(is_troubled);
+    Ok(Json(Status { since, step_seconds, sources, inbox, effects, needs_attention }))
+}
+
+async fn sources(admin: &Admin, since: At) -> Result<Vec<Source>> {
+    let (mut tx, keys) =
+        (admin.inbox.begin().await?, Vec::from_iter(admin.sources.iter().map(|source| source.scope.source.as_str())));
+    let sources: Vec<Source> =
+        tx.query_as(include_str!("../sql/sources.sql")).bind(keys).bind(since).fetch_all(&mut *tx).await?;
+    Ok(sources.into_iter().map(|source| Source { name: admin.source_name(&source.name), ..source }).collect())
+}
+
+/// An effect, or the inbox.
+async fn consumer(admin: &Admin, effect: Option<&Effect>, since: At, step_seconds: i64) -> Consumer {
+    let (name, on_stream, ledger): (_, _, &Ledger) = match effect {
+        Some(effect) => (effect.name.name.clone(), effect.consumer(), &effect.ledger),
+        None => ("inbox".into(), "inbox".into(), &admin.inbox),
+    };
+    let read = promptly(async {
+        let mut tx = ledger.begin().await?;
+        let found = if effect.is_some() { work(&mut tx).await? } else { Consumer::default() };
+        let gaps = tx.query_as(include_str!("../sql/gaps.sql")).fetch_all(&mut *tx).await?;
+        let series = tx
+            .query_as(include_str!("../sql/series.sql"))
+            .bind(since)
+            .bind(step_seconds as f64)
+            .fetch_all(&mut *tx)
+            .await?;
+        Ok(Consumer { gaps, series, ..found })
+    });
+    let (read, backlog) =
+        tokio::join!(read, tokio::time::timeout(Duration::from_secs(3), admin.stream.backlog(&on_stream)));
+    let backlog = backlog.ok().and_then(std::result::Result::ok);
+    Consumer {
+        name,
+        lag_messages: backlog.as_ref().map(|backlog| backlog.messages),
+        lag_since: backlog.and_then(|backlog| backlog.oldest).map(At::from),
+        ..read.unwrap_or_else(|error| Consumer { unreachable: Some(error.to_string()), ..Consumer::default() })
+    }
+}
+
+async fn work(tx: &mut Transaction) -> Result<Consumer> {
+    let unfinished = actions::unfinished(tx).await?;
+    Ok(Consumer {
+        states: unfinished.counts.into_iter().map(|(state, count)| (state.word().to_owned(), count)).collect(),
+        oldest_waiting: unfinished.oldest_waiting.map(At::from),
+        pauses: pauses::current(tx)
+            .await?
+            .into_iter()
+            .map(|(kind, reason, since)| Pause { kind, reason, since: At(since) })
+            .collect(),
+        ..Consumer::default()
+    })
+}
+
+impl Effect {
+    /// Its name on the broker.
+    pub(crate) fn consumer(&self) -> String {
+        consumer::effect_name(&self.name)
+    }
+}

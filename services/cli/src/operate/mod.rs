@@ -1,0 +1,103 @@
+//! The commands that work through the admin API.
+
+mod client;
+mod decide;
+mod look;
+pub mod output;
+mod replay;
+
+use std::path::Path;
+
+use admin::effects::Note;
+use url::Url;
+
+use self::client::Client;
+pub use self::client::DevAccess;
+
+/// A command's own arguments, with those that all of these have.
+#[derive(clap::Args)]
+pub struct With<T: clap::Args> {
+    #[command(flatten)]
+    own: T,
+    /// The admin API, for use away from the configuration. The token is then HOOKLATCH_TOKEN.
+    #[arg(long, env = "HOOKLATCH_URL")]
+    url: Option<Url>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show how each source and effect is doing
+    Status(With<look::Status>),
+    /// Search events, or follow them live
+    Events(With<look::Events>),
+    /// Show what arrived for an event, what each effect did, and why
+    Explain(With<look::Explain>),
+    /// List actions: by default, those that need a person
+    Actions(With<decide::Actions>),
+    /// Decide about actions
+    Resolve(With<decide::Resolve>),
+    /// List, compare and resolve quarantined deliveries
+    Quarantine(With<decide::Quarantine>),
+    /// Have the effects plan stored events again
+    Replay(With<replay::Start>),
+    /// List replays, or cancel one
+    Replays(With<replay::List>),
+    /// Stop an effect's attempts
+    Pause(With<Named>),
+    /// Let a paused effect go on
+    Resume(With<Named>),
+    /// Close the gaps of an effect or of `inbox` without a replay
+    CloseGaps(With<Named>),
+}
+
+#[derive(clap::Args)]
+pub struct Named {
+    effect: String,
+    #[command(flatten)]
+    why: Why,
+}
+
+#[derive(clap::Args)]
+struct Why {
+    /// Why, for the record
+    #[arg(long, default_value = "from the command line, without a note")]
+    note: String,
+}
+
+impl Command {
+    /// Gives false if the answer is no.
+    pub async fn run(self, config: &Path) -> anyhow::Result<bool> {
+        macro_rules! run {
+            ($with:ident $(, $argument:expr)*) => {{
+                let client = Client::new(config, $with.url, $with.json)?;
+                $with.own.run(&client $(, $argument)*).await
+            }};
+        }
+        match self {
+            Self::Status(with) => run!(with),
+            Self::Events(with) => run!(with),
+            Self::Explain(with) => run!(with),
+            Self::Actions(with) => run!(with),
+            Self::Resolve(with) => run!(with),
+            Self::Quarantine(with) => run!(with),
+            Self::Replay(with) => run!(with),
+            Self::Replays(with) => run!(with),
+            Self::Pause(with) => run!(with, "effects", "pause", "is paused"),
+            Self::Resume(with) => run!(with, "effects", "resume", "is resumed"),
+            Self::CloseGaps(with) => run!(with, "gaps", "close", "has no open gaps"),
+        }
+    }
+}
+
+impl Named {
+    async fn run(self, client: &Client, resource: &str, verb: &str, done: &str) -> anyhow::Result<bool> {
+        client.post::<()>(&[resource, &self.effect, verb], &Note { note: self.why.note }).await?;
+        client.show(&serde_json::json!({ "name": self.effect, "done": verb }), |_| {
+            output::line(&format!("{} {done}.", self.effect))
+        });
+        Ok(true)
+    }
+}

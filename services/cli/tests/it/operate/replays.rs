@@ -1,0 +1,149 @@
+use futures_util::{StreamExt, stream};
+use serde_json::json;
+
+use super::admin;
+use crate::rig::{stripe::*, *};
+
+#[tokio::test]
+async fn case_14_and_45_a_corrected_rule_is_replayed_once_even_through_a_rewind() {
+    let admin = admin();
+    let rig = Rig::new(&[&admin, BILLING, &MAIL.replace("customer_email", "mail_address")]).await;
+    let all = rig.serve("all").await;
+    rig.in_turn(&all, "mail", &[&invoice_paid("evt_1", "in_1"), &invoice_paid("evt_2", "in_2")]).await;
+    rig.settle(&["inbox"]).await;
+    rig.succeed("resolve assign --state dead --yes --owner grace --note typo").await;
+    assert_contains(&rig.succeed("actions --owner grace").await, &["evt_1", "mail_address"]);
+    assert_eq!(
+        rig.ask("replay --event evt_1 --dry-run").await["progress"]["verdicts"]["mail"],
+        json!({ "blocked": 1 })
+    );
+    all.stop().await;
+
+    rig.migrate(&[&admin, BILLING, MAIL]).await;
+    let all = rig.serve("all").await;
+    let preview = rig.fail("replay --event evt_1").await;
+    assert_contains(&preview, &["Preview, which changed nothing", "added", "closed", "add --yes"]);
+    assert_eq!(rig.sql("select state from @mail.actions").await, ["dead"; 2]);
+
+    rig.succeed("replay --event evt_1 --yes --note fixed").await;
+    rig.settle(&["mail"]).await;
+    assert_eq!(rig.subjects().await, ["Receipt in_1"]);
+    assert_eq!(
+        rig.sql("select state, owner from @mail.actions order by 1").await,
+        ["dead|grace", "dismissed|grace", "done|"]
+    );
+    assert_contains(&rig.succeed("explain evt_1").await, &["ada: typo", "planned its event again"]);
+    all.stop().await;
+
+    // If the replay ran again, the new version would send a second mail.
+    rig.migrate(&[&admin, BILLING, MAIL, "version = 2"]).await;
+    rig.rewind(&["inbox", "effect-mail"]).await;
+    let _all = rig.serve("all").await;
+    rig.settle(&["inbox", "mail"]).await;
+    assert_eq!(rig.subjects().await, ["Receipt in_1"]);
+    assert_eq!(rig.sql("select count(*) from @inbox.deliveries").await, ["2"]);
+}
+
+#[tokio::test]
+async fn case_19_a_replay_fills_a_gap_and_closes_it() {
+    let rig = Rig::new(&[&admin(), BILLING, MAIL]).await;
+    let services = [rig.serve("ingress").await, rig.serve("inbox").await, rig.serve("admin").await];
+    for (event, invoice) in [("evt_1", "in_1"), ("evt_2", "in_2"), ("evt_3", "in_1")] {
+        services[0].deliver(invoice_paid(event, invoice)).await;
+    }
+    rig.settle(&["inbox"]).await;
+    rig.broker.expire(rig.stream().inspect().await.unwrap().partitions.len()).await;
+    let _mail = rig.serve("effect mail").await;
+    let status = testkit::until(async || rig.succeed("status").await, |status| status.contains("gap (expired")).await;
+    assert_contains(&rig.succeed("explain evt_1").await, &["during a gap"]);
+
+    // The very command that `status` suggests.
+    let command = status.split("`hooklatch ").nth(1).unwrap().split('`').next().unwrap();
+    assert_eq!(rig.ask(&format!("{command} --dry-run")).await["progress"]["verdicts"]["mail"], json!({ "added": 2 }));
+    rig.succeed(&format!("{command} --yes")).await;
+    rig.settle(&["mail"]).await;
+    assert_eq!(rig.subjects().await, ["Receipt in_1", "Receipt in_2"]);
+    rig.succeed("status --check").await;
+}
+
+#[tokio::test]
+async fn replaying_everything_twice_at_once_causes_nothing_new() {
+    let rig = Rig::new(&[&admin(), BILLING, ACCESS, CONTACTS, MAIL]).await;
+    let (all, _mail, _contacts) =
+        (rig.serve("all").await, rig.serve("effect mail").await, rig.serve("effect contacts").await);
+    let events = (0..90).flat_map(|number| {
+        let (id, name) = (|kind| format!("evt_{kind}{number}"), format!("cus_{}/sub", number % 9));
+        [
+            invoice_paid(&id("i"), &format!("in_{}", number / 3)),
+            customer(&id("c"), number, &name, "a"),
+            subscription(&id("s"), "updated", number, &name, "active"),
+        ]
+    });
+    stream::iter(events).for_each_concurrent(10, |event| all.deliver(event)).await;
+    rig.settle(&["inbox", "access", "contacts", "mail"]).await;
+    let everything = "select count(*), max(xmin::text::bigint) from (select xmin from @mail.actions union all select xmin from @access.actions
+        union all select xmin from @access.grants union all select xmin from @contacts.actions union all select xmin from @contacts.records) rows";
+    let before = rig.sql(everything).await;
+
+    let (one, other) = tokio::join!(rig.ask("replay --yes"), rig.ask("replay --yes"));
+    for progress in [&one["progress"], &other["progress"]] {
+        assert_eq!((&progress["handled"], &progress["verdicts"]["mail"]), (&json!(270), &json!({ "finished": 30 })));
+    }
+    assert_eq!((rig.sql(everything).await, rig.subjects().await.len()), (before, 30));
+}
+
+#[tokio::test]
+async fn a_replay_is_paced_survives_a_restart_and_can_be_cancelled() {
+    let settings = admin();
+    let rig = Rig::new(&[&settings, BILLING]).await;
+    let (ingress, _inbox) = (rig.serve("ingress").await, rig.serve("inbox").await);
+    let event = |number| customer(&format!("evt_{number}"), 1, &format!("cus_{number}"), "a");
+    stream::iter(0..450).for_each_concurrent(20, |number| ingress.deliver(event(number))).await;
+    rig.settle(&["inbox"]).await;
+    rig.migrate(&[&settings, BILLING, CONTACTS]).await;
+
+    // With the effect not running, neither gets past its first page.
+    let admin = rig.serve("admin").await;
+    let mut ids = Vec::new();
+    for effects in [json!(["contacts"]), json!([])] {
+        let request = admin
+            .admin("POST", "/v1/replays")
+            .bearer_auth("operator-token")
+            .json(&json!({ "effects": effects, "note": "backfill" }));
+        ids.push(
+            request.send().await.unwrap().json::<serde_json::Value>().await.unwrap()["id"].as_str().unwrap().to_owned(),
+        );
+    }
+    rig.await_sql("select count(*) from @inbox.replays where progress -> 'place' ->> 'page' is not null", &["2"]).await;
+    rig.succeed(&format!("replays --cancel {}", ids[1])).await;
+    admin.kill();
+    let _contacts = rig.serve("effect contacts").await;
+    rig.settle(&["contacts"]).await;
+    let pages = "select count(*), count(skipped) from @contacts.replay_receipts group by replay_id order by replay_id";
+    assert_eq!(rig.sql(pages).await, ["200|0", "200|200"], "only a replay that names a late effect gives it the past");
+
+    let _admin = rig.serve("admin").await;
+    rig.await_sql("select state, progress ->> 'handled' from @inbox.replays order by id", &["done|450", "cancelled|0"])
+        .await;
+    assert_eq!(rig.sql("select count(*) from @contacts.records").await, ["450"]);
+}
+
+#[tokio::test]
+async fn a_live_action_goes_before_those_of_a_replay() {
+    let (settings, receiver) = (admin(), testkit::StandIn::accepting().await);
+    let rig = Rig::new(&[&settings, BILLING]).await;
+    let all = rig.serve("all").await;
+    let event = |id: &str| customer(id, 1, id, "a");
+    rig.in_turn(&all, "inbox", &[&event("old_1"), &event("old_2")]).await;
+    all.stop().await;
+    rig.migrate(&[&settings, BILLING, &forward(&receiver.url, "deduplicates = false\nconcurrency = 1")]).await;
+
+    let all = rig.serve("all").await;
+    rig.succeed("pause app").await;
+    rig.succeed("replay --effect app --yes").await;
+    all.deliver(customer("live", now() + 1, "live", "a")).await;
+    rig.await_sql("select count(*) from @app.actions where state = 'pending'", &["3"]).await;
+    rig.succeed("resume app").await;
+    let requests = testkit::until(async || receiver.requests(), |requests| requests.len() == 3).await;
+    assert_eq!(requests[0].json()["id"], "live");
+}
