@@ -21,6 +21,7 @@ PROGRAMS = {
     "shipping": CUSTOM_EFFECT,
     "nats": TOOLS / "nats-server",
     "mailpit": TOOLS / "mailpit",
+    "jaeger": TOOLS / "jaeger",
 }
 
 
@@ -75,14 +76,14 @@ class Node:
                 self.processes[name].stop()
             if image_name(container) == "postgres":
                 self.postgres.stand_in(self._environment(container))
-            elif image_name(container) != "jaeger":
+            else:
                 self._start(name, template["spec"], container)
         generation = deployment["metadata"]["generation"]
         if deployment["status"].get("observedGeneration") != generation and self._is_ready(name, container):
             self._report("deployments", name, deployment_status(generation, deployment["spec"]["replicas"]))
 
     def _is_ready(self, name, container):
-        if name not in self.processes:
+        if image_name(container) == "postgres":
             return True
         ports = {port["name"]: port["containerPort"] for port in container["ports"]}
         host = self.address(name)

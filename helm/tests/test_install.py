@@ -83,6 +83,8 @@ def test_a_trial_works_from_one_command(namespace, node):
     assert send_invoice(node, secret, 1001, livemode=False) == 200
     mail_for(mailbox, 1001)
     assert_named_metrics_are_scraped(namespace, node)
+    traced = node.url("trial-jaeger", 16686) + "/api/v3/services"
+    wait_for("spans", lambda: all(name in http(traced)[1] for name in ("ingress", "inbox", "contacts", "mail")))
 
     namespace.helm("rollback", "hooklatch", "1", *WAIT)
     assert send_invoice(node, secret, 1002, livemode=False) == 200
