@@ -1,6 +1,6 @@
 SHELL := bash
 .DEFAULT_GOAL := help
-.PHONY: help run demo test test-all bench-admin lint tools build
+.PHONY: help run demo test test-all test-chart bench-admin lint tools build
 
 export HOOKLATCH_TOOLS := $(CURDIR)/.tools
 HOOKLATCH := $(or $(CARGO_TARGET_DIR),target)/debug/hooklatch
@@ -20,10 +20,15 @@ demo: tools build ## The same story on fresh data and free ports; fails if the o
 test: tools ## Run the tests, which start their own servers
 	cargo test --locked --workspace
 
-test-all: test ## Also test on Kafka (Java 17, Maven), in Chromium, with Jaeger, the Python example and a generated effect
+test-all: test test-chart ## Also test on Kafka (Java 17, Maven), in Chromium, with Jaeger, and the chart and examples
 	@scripts/tools.sh .tools kafka python chromium jaeger
 	cargo test --locked --workspace --test it -- --ignored --skip benchmark
 	HOOKLATCH_TEST_STREAM=kafka cargo test --locked --workspace --test it -- --include-ignored core:: streams:: operate::replays operate::traces
+
+test-chart: build ## Test the Helm chart on a real Kubernetes API server, and its alerts
+	@scripts/tools.sh .tools python jaeger helm apiserver promtool
+	cargo build --locked --workspace --bins --examples
+	HOOKLATCH=$(HOOKLATCH) .tools/python/bin/pytest -q -p no:cacheprovider helm/tests
 
 bench-admin: tools ## Time the admin API on a million events
 	cargo test --locked --workspace --test it -- --ignored --nocapture benchmark_a_million_events
@@ -32,10 +37,10 @@ lint: ## Check formatting, and run the linters
 	@scripts/tools.sh .tools rust shellcheck python biome
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	.tools/bin/shellcheck .ci/run scripts/*.sh
+	.tools/bin/shellcheck .ci/run scripts/*.sh helm/hooklatch/files/test.sh
 	.tools/bin/biome ci --error-on-warnings services/admin/console
-	.tools/python/bin/ruff check --no-cache --line-length 120 examples
-	.tools/python/bin/ruff format --no-cache --line-length 120 --check examples/python-receiver
+	.tools/python/bin/ruff check --no-cache --line-length 120 examples helm/tests
+	.tools/python/bin/ruff format --no-cache --line-length 120 --check examples/python-receiver helm/tests
 	.tools/python/bin/mypy --strict --cache-dir .tools/mypy examples/python-receiver
 
 tools: ## Put PostgreSQL, NATS and Mailpit in .tools/bin, and Kafka where there is Maven

@@ -18,6 +18,10 @@ MYPY_VERSION=2.5.0
 JAEGER_VERSION=1.75.0
 BIOME_VERSION=2.6.12
 SHELLCHECK_VERSION=0.11.0
+HELM_VERSION=4.2.0
+KUBERNETES_VERSION=1.34.3
+ETCD_VERSION=3.4.16
+PROMTOOL_OLDEST=2.42
 
 mkdir -p "${1:?usage: tools.sh DIR NAME...}/bin"
 dir=$(cd "$1" && pwd)
@@ -160,9 +164,11 @@ POM
   chmod +x "$bin/kafka-java"
 }
 
-# For the example receiver, and for checking it.
+# For the example receiver, the chart's tests, and checking both.
 get_python() {
-  local packages=("ruff==$RUFF_VERSION" "mypy==$MYPY_VERSION" -r "$(dirname "$0")/../examples/python-receiver/requirements.txt")
+  local root packages=("ruff==$RUFF_VERSION" "mypy==$MYPY_VERSION")
+  root=$(dirname "$0")/..
+  packages+=(-r "$root/examples/python-receiver/requirements.txt" -r "$root/helm/tests/requirements.txt")
   [ -x "$dir/python/bin/pip" ] || python3 -m venv "$dir/python" || { from_apt python3-venv && python3 -m venv "$dir/python"; } ||
     fail "Python 3 is missing. Install it: sudo apt-get install python3-venv."
   "$dir/python/bin/pip" install --quiet --disable-pip-version-check "${packages[@]}" >&2
@@ -199,6 +205,37 @@ get_shellcheck() {
   from_conda shellcheck "$SHELLCHECK_VERSION" && ln -sf "$dir/shellcheck/bin/shellcheck" "$bin/" && return
   from_apt shellcheck && adopt shellcheck 0.9 --version && return
   fail "ShellCheck is missing. Install it: sudo apt-get install shellcheck, or brew install shellcheck."
+}
+
+get_helm() {
+  adopt helm 4.0 version --short && return
+  from_conda kubernetes-helm "$HELM_VERSION" && ln -sf "$dir/kubernetes-helm/bin/helm" "$bin/" && return
+  fail "Helm 4 is missing. Install micromamba and try again, or see https://helm.sh/docs/intro/install."
+}
+
+# The API server and its store. The chart's tests need no more of Kubernetes.
+get_apiserver() {
+  adopt etcd 3.4 --version || { from_conda etcd "$ETCD_VERSION" && ln -sf "$dir/etcd/bin/etcd" "$bin/"; } ||
+    fail "etcd is missing. Install micromamba and try again, or: sudo apt-get install etcd-server."
+  adopt kube-apiserver 1.31 --version && return
+  from_conda kubernetes-server "$KUBERNETES_VERSION" && ln -sf "$dir/kubernetes-server/bin/kube-apiserver" "$bin/" && return
+  fail "kube-apiserver is missing. Install micromamba and try again, or see https://kubernetes.io/releases/download."
+}
+
+# Unpacked from Debian's package, as installing that would start a server.
+get_promtool() {
+  adopt promtool "$PROMTOOL_OLDEST" --version && return
+  have apt-get || fail "promtool is missing. It comes with Prometheus: https://prometheus.io/download."
+  say "taking promtool from the system's package of Prometheus"
+  local unpacked
+  unpacked=$(mktemp -d)
+  (cd "$unpacked" && { apt-get download -qq prometheus || { apt-get update -qq && apt-get download -qq prometheus; }; })
+  dpkg-deb --extract "$unpacked"/*.deb "$unpacked"
+  [ ! -e "$unpacked/usr/bin/promtool" ] || mv "$unpacked/usr/bin/promtool" "$bin/"
+  rm -rf "$unpacked"
+  # Later releases of Debian package it apart.
+  adopt promtool "$PROMTOOL_OLDEST" --version || { from_apt promtool && adopt promtool "$PROMTOOL_OLDEST" --version; } ||
+    fail "promtool is missing. Install it: sudo apt-get install promtool."
 }
 
 for name in "$@"; do

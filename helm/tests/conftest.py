@@ -3,7 +3,6 @@ from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
-
 from cluster import Namespace
 from cluster import start as start_cluster
 from node import Node

@@ -9,7 +9,6 @@ import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-
 from support import CHART, HOOKLATCH, ROOT, SAMPLES, TOOLS, Process, free_port, http, render, run, sample, wait_for
 
 WAIT = ["--wait", "--timeout=90s"]

@@ -5,7 +5,6 @@ import re
 
 import pytest
 import yaml
-
 from support import CHART, ROOT, TOOLS, render, run, sample
 
 RULES = yaml.safe_load((CHART / "files/alerts.yaml").read_text())

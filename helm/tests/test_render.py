@@ -6,7 +6,6 @@ import tomllib
 
 import pytest
 import yaml
-
 from support import CHART, HOOKLATCH, ROOT, SAMPLES, TOOLS, render, run, sample
 
 EXTERNAL = {"image": {"repository": "shipping", "tag": "0.1.0"}, "config": {"kind": "external"}}
