@@ -28,7 +28,7 @@ secrets:
   stream: [] # For every pod
   database: [] # For every pod but ingress and the effects that have a database of their own
 
-# Each of these can also be set under `ingress`, `inbox`, `admin` and any effect, as can `image` and `secrets`.
+# Each of these can also be set under `ingress`, `inbox`, `fetcher`, `admin` and any effect, as can `image` and `secrets`.
 defaults:
   replicas: 1
   resources:
@@ -60,6 +60,10 @@ ingress:
     limits: {memory: 768Mi} # Raise it with config.ingress.max_in_flight.
 
 inbox: {}
+
+fetcher:
+  replicas: 0 # 1 or more for backfills, polls and outboxes
+  secrets: [] # The sources' API keys
 
 admin:
   secrets: [] # Its tokens

@@ -60,7 +60,7 @@ def warehouse():
 
 
 def test_a_trial_works_from_one_command(namespace, node):
-    notes = namespace.helm("install", "hooklatch", CHART, "--set=trial.enabled=true", *WAIT).stdout
+    notes = namespace.helm("install", "hooklatch", CHART, "--set=trial.enabled=true,fetcher.replicas=1", *WAIT).stdout
     assert "http://127.0.0.1:8080/hooks/billing" in notes
 
     namespace.helm("test", "hooklatch")

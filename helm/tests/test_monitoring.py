@@ -39,6 +39,8 @@ CASES = {
     "held": ({ACTIONS % "held": "1x30"}, ["ActionIsHeld"]),
     "dead": ({ACTIONS % "dead": "1x30"}, ["ActionIsDead"]),
     "pending": ({ACTIONS % "pending": "50x30"}, []),
+    "silent": ({'hooklatch_source_silent{source="billing"}': "0x28 1x1"}, ["SourceIsSilent"]),
+    "a fetch fails": ({'hooklatch_fetch_failing{source="billing"}': "1x30"}, ["FetchFails"]),
     "quarantine": ({"hooklatch_quarantine_open{}": "1x30"}, ["DeliveryIsQuarantined"]),
 }
 

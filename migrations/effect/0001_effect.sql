@@ -92,7 +92,7 @@ create table {schema}.resources (
     updated_at timestamptz not null default now()
 ) with (fillfactor = 80);
 
--- The business keys of actions whose history has expired.
+-- The business keys of actions whose history has expired, and those that another system acted on.
 create table {schema}.spent_keys (
     effect_key uuid primary key,
     finished_at timestamptz not null

@@ -19,7 +19,8 @@ create table {schema}.events (
     api_version text,
     provider_delivery_id text,
     correlation_id text,
-    traceparent text
+    traceparent text,
+    subject_key uuid
 );
 -- A provider's text is indexed by its hash, which is short whatever the text's length.
 create index events_by_time on {schema}.events (received_at);
@@ -28,6 +29,7 @@ create index events_by_object on {schema}.events (hashtext(object_id), received_
 create index events_by_account on {schema}.events (hashtext(account), received_at) where account is not null;
 create index events_by_type on {schema}.events (hashtext(event_type), received_at);
 create index events_by_source on {schema}.events (hashtext(source), received_at);
+create index events_by_subject on {schema}.events (subject_key) where subject_key is not null;
 
 -- Every delivery that did not claim an event.
 create table {schema}.later_deliveries (
@@ -62,6 +64,7 @@ create table {schema}.quarantine (
     event_type text,
     reason text not null,
     closed_at timestamptz,
+    subject_key uuid,
     constraint one_entry_per_version unique (event_key, fingerprint)
 );
 create index quarantine_open on {schema}.quarantine (received_at) where closed_at is null;
@@ -98,3 +101,53 @@ create table {schema}.replays (
     stepped_at timestamptz not null
 );
 create index replays_running on {schema}.replays (stepped_at) where state = 'running';
+
+create table {schema}.reconciliations (
+    id uuid primary key,
+    since timestamptz not null,
+    until timestamptz not null,
+    sources text[] not null
+);
+
+-- The fetcher's work: a backfill, a source's schedule, or the listing that a reconciliation compares with.
+create table {schema}.fetches (
+    id uuid primary key,
+    created_at timestamptz not null default now(),
+    source text not null,
+    purpose text not null check (purpose in ('backfill', 'schedule', 'listing')),
+    -- Current subscriptions rather than events; only those in `only_ids`, if it has any.
+    objects boolean not null default false,
+    only_ids text[] not null default '{}',
+    named_effects text[] not null default '{}',
+    reconciliation uuid references {schema}.reconciliations on delete cascade,
+    actor text not null,
+    since timestamptz not null,
+    -- A schedule has none between its rounds.
+    until timestamptz,
+    state text not null default 'running' check (state in ('running', 'done', 'cancelled')),
+    due_at timestamptz not null default now(),
+    -- The account or kind of object that is being read, and the place in it.
+    lane text,
+    cursor text,
+    rounds integer not null default 0,
+    seen bigint not null default 0,
+    missing bigint not null default 0,
+    failures integer not null default 0,
+    error text
+);
+create index fetches_due on {schema}.fetches (source, due_at) where state = 'running';
+create unique index one_schedule_per_source on {schema}.fetches (source) where purpose = 'schedule';
+
+-- What a listing found: an event that the inbox lacks, or a subscription with its state.
+create table {schema}.listed (
+    fetch_id uuid references {schema}.fetches on delete cascade,
+    id text,
+    event_type text not null,
+    state jsonb,
+    primary key (fetch_id, id)
+);
+
+-- What polls have seen. An API goes on listing an item for longer than the history lasts.
+create table {schema}.polled (
+    key uuid primary key
+);

@@ -60,3 +60,9 @@ create table {schema}.counts (
     last_at timestamptz not null,
     primary key (minute, source, what, shard)
 ) with (fillfactor = 70);
+
+-- People whose data was erased, by a hash of their ID.
+create table {schema}.tombstones (
+    subject_key uuid primary key,
+    erased_at timestamptz not null
+);

@@ -106,3 +106,18 @@ groups:
         annotations:
           summary: Signed deliveries are in quarantine.
           runbook_url: docs/operations.md#a-delivery-is-quarantined
+
+      - alert: HooklatchSourceIsSilent
+        expr: max by (namespace, job, source) (hooklatch_source_silent{job="hooklatch"}) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.source }} has sent nothing for longer than its silent_after."
+          runbook_url: docs/operations.md#a-source-is-silent
+
+      - alert: HooklatchFetchFails
+        expr: max by (namespace, job, source) (hooklatch_fetch_failing{job="hooklatch"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The fetcher cannot read {{ $labels.source }}."
+          runbook_url: docs/operations.md#a-fetch-fails

@@ -34,6 +34,11 @@ Secret and which part of the configuration.
       "shared" (concat $stream $everyLedger))
   ) $services -}}
 
+{{- if $values.fetcher.replicas -}}
+  {{- $services = append $services (dict "component" "fetcher" "own" $values.fetcher "args" (list "serve" "fetcher")
+      "shared" (concat $stream $values.secrets.database)) -}}
+{{- end -}}
+
 {{- $all := list -}}
 {{- range $services -}}
   {{- $base := dict "ports" (dict "monitor" 9090) "configMap" "config" "image" (.own.image | default $values.image) -}}

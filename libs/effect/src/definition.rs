@@ -11,6 +11,7 @@ use ledger::{
     effect::Guarantee,
     names::{Entry, Kind, Names},
 };
+use provider_api::Api;
 use providers::{Source, Sources};
 use stream::Stream;
 use telemetry::Process;
@@ -93,7 +94,8 @@ impl Definition {
         let rules: Vec<_> = rules.into_iter().collect::<Option<_>>()?;
         names.entries.extend(merged(rules.iter().map(Rule::entry)));
 
-        let is_readable = |rule: &&Rule<_>| rule.source.api.is_some() && (E::ORDERS || rule.order.resource.is_some());
+        let is_readable =
+            |rule: &&Rule<_>| Api::can_refresh(&rule.source) && (E::ORDERS || rule.order.resource.is_some());
         let hash = |hash: KeyBuilder, rule: &Rule<_>| {
             let scope = &rule.source.scope;
             hash.part(&rule.revision)

@@ -4,12 +4,9 @@ use std::time::Duration;
 
 use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
 use ledger::effect::Outcome;
-pub use providers::parse_url;
+pub use providers::{Headers, parse_url};
 pub use reqwest::{self, Client, RequestBuilder, StatusCode, Url};
-use reqwest::{
-    header::{HeaderMap, HeaderName, HeaderValue, RETRY_AFTER},
-    redirect::Policy,
-};
+use reqwest::{header::RETRY_AFTER, redirect::Policy};
 use serde_json::Value;
 use telemetry::trace::Traced;
 
@@ -44,26 +41,6 @@ impl BaseUrl {
     pub fn resolve(&self) -> Result<String, Fault> {
         let url = self.0.as_ref().map(Secret::resolve).transpose()?;
         Ok(url.as_ref().map_or(self.1, Url::as_str).trim_end_matches('/').to_owned())
-    }
-}
-
-/// A table of request headers, each of which may be a secret.
-#[derive(Clone)]
-pub struct Headers(Vec<(HeaderName, Secret<HeaderValue>)>);
-
-impl Headers {
-    pub fn read(table: &Section) -> Self {
-        let value = |text: &str| text.parse().map_err(|_| "write it on one line".to_owned());
-        let header = |key: &str| {
-            let name =
-                key.parse().map_err(|_| table.fault(key, "this is not a header's name", "use letters, digits and `-`"));
-            name.ok().zip(table.secret(key, value))
-        };
-        Self(table.keys().filter_map(header).collect())
-    }
-
-    pub fn resolve(&self) -> Result<HeaderMap, Fault> {
-        self.0.iter().map(|(name, value)| Ok((name.clone(), value.resolve()?))).collect()
     }
 }
 

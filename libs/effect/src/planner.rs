@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use envelope::{Envelope, Key, KeyBuilder};
+use envelope::{Envelope, Key, KeyBuilder, Reach};
 use jiff::Timestamp;
 use json::Json;
 use ledger::effect::{self as stored, Claim, Content, Role, Stage, State, Trace};
@@ -68,6 +68,17 @@ impl<E: Effect> Plan for Planner<E> {
                     |planned| planned.map_err(|error| error.0),
                 )
             });
+            let reaches = |has_key, has_resource| reaches::<E>(envelope.reach(), has_key, has_resource);
+            let names_event = || rule.once_per.as_ref().is_some_and(|key| key.normalized().contains("event.id"));
+            let planned = match planned {
+                Ok(mut planned) if envelope.reach() != Reach::All => {
+                    planned
+                        .retain(|action| reaches(action.has_business_key && !names_event(), action.resource.is_some()));
+                    Ok(planned)
+                }
+                Err(_) if !reaches(rule.once_per.is_some(), E::ORDERS || rule.order.resource.is_some()) => continue,
+                planned => planned,
+            };
             actions.extend(planned.unwrap_or_else(|reason| {
                 let mut dead = stored::Action { key: self.dead_letter_key(event_key, rule), ..blank };
                 dead.stop(State::Dead, Some(reason), now);
@@ -146,6 +157,15 @@ impl<E: Effect> Planner<E> {
     /// Made from the event, since the business key may be the very thing that is missing.
     fn dead_letter_key(&self, event_key: Key, rule: &Rule<E::Rule>) -> Key {
         KeyBuilder::new("dead letter").part(event_key).part(&self.effect).part(&rule.name.key).finish()
+    }
+}
+
+/// The effects that insist on a business key are those that write to people.
+fn reaches<E: Effect>(reach: Reach, has_business_key: bool, has_resource: bool) -> bool {
+    match reach {
+        Reach::All => true,
+        Reach::Keyed => has_business_key || has_resource,
+        Reach::State => has_resource && !E::NEEDS_ONCE_PER,
     }
 }
 

@@ -59,6 +59,10 @@ impl Scope {
         KeyBuilder::new("shared resource").part(&self.environment).part(effect).part(resource).finish()
     }
 
+    pub fn subject_key(&self, subject: &str) -> Key {
+        self.begin("subject").part(subject).finish()
+    }
+
     fn begin(&self, purpose: &str) -> KeyBuilder {
         KeyBuilder::new(purpose).part(&self.environment).part(&self.tenant).part(&self.provider)
     }

@@ -14,7 +14,7 @@ pub use batch::{Batch, Position, Span, Undecodable};
 pub use body::MAX_BODY;
 pub use key::{Key, KeyBuilder, Scope};
 pub use prost::Message;
-pub use wire::{Bundle, Compression, Envelope, Origin, Replay};
+pub use wire::{Bundle, Compression, Envelope, Origin, Reach, Replay};
 
 mod wire {
     include!(concat!(env!("OUT_DIR"), "/hooklatch.v1.rs"));
@@ -55,6 +55,10 @@ impl Envelope {
     /// The event's ID, in a form that no other event of its source and account has.
     pub fn unique_id(&self) -> &str {
         if self.qualified_id.is_empty() { &self.event_id } else { &self.qualified_id }
+    }
+
+    pub fn subject(&self) -> Option<Key> {
+        Key::from_slice(&self.subject_key).ok()
     }
 
     pub fn fingerprint(&self) -> Key {

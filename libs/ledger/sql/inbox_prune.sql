@@ -14,6 +14,10 @@ with events as (
     returning delivery_id
 ), unusable as (
     delete from {schema}.later_deliveries where delivery_id = any (array(table quarantine))
+), fetches as (
+    delete from {schema}.fetches where state <> 'running' and created_at < $1 and reconciliation is null
+), reconciliations as (
+    delete from {schema}.reconciliations where until < $1
 ), replays as (
     delete from {schema}.replays where finished_at < $1
 )

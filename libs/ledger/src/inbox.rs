@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use envelope::{Envelope, Key, Message, Origin};
+use jiff::Timestamp;
 use uuid::Uuid;
 
 use crate::{
@@ -68,7 +69,8 @@ pub async fn claim(tx: &mut Transaction, events: &[&Envelope]) -> Result<HashSet
         .bind(column(events, |event| optional(&event.schema)))
         .bind(column(events, |event| optional(&event.provider_delivery_id)))
         .bind(column(events, |event| optional(&event.correlation_id)))
-        .bind(column(events, |event| optional(&event.traceparent)));
+        .bind(column(events, |event| optional(&event.traceparent)))
+        .bind(column(events, |event| event.subject()));
     Ok(query.fetch_all(&mut **tx).await?.into_iter().collect())
 }
 
@@ -106,7 +108,8 @@ pub async fn quarantine(tx: &mut Transaction, entries: &[(&Envelope, &str)]) -> 
         .bind(column(entries, |(delivery, _)| clean(&delivery.source)))
         .bind(column(entries, |(delivery, _)| optional(&delivery.event_id)))
         .bind(column(entries, |(delivery, _)| optional(&delivery.event_type)))
-        .bind(column(entries, |(_, reason)| brief(reason)));
+        .bind(column(entries, |(_, reason)| brief(reason)))
+        .bind(column(entries, |(delivery, _)| delivery.subject()));
     Ok(query.fetch_all(&mut **tx).await?.into_iter().collect())
 }
 
@@ -128,4 +131,17 @@ pub(crate) fn pack(envelope: &Envelope) -> Vec<u8> {
 
 pub async fn open_quarantine(tx: &mut Transaction) -> Result<i64, Error> {
     Ok(tx.query_scalar("select count(*) from {schema}.quarantine where closed_at is null").fetch_one(&mut **tx).await?)
+}
+
+/// Whether a source that was there at `since` has brought no event since. What a backfill found does not count.
+pub async fn is_silent(tx: &mut Transaction, source: &envelope::Scope, since: Timestamp) -> Result<bool, Error> {
+    let query = tx.query_scalar(include_str!("../sql/source_is_silent.sql"));
+    let entry = serde_json::json!([{ "kind": crate::names::Kind::Source, "key": source.source }]);
+    Ok(query
+        .bind(&source.source)
+        .bind(Time(since))
+        .bind(source.provider == "poll")
+        .bind(entry)
+        .fetch_one(&mut **tx)
+        .await?)
 }

@@ -7,6 +7,8 @@
 //! transaction touches tables in one order: receipts, resources, the destination, actions.
 
 pub mod effect;
+pub mod erasures;
+pub mod fetches;
 pub mod inbox;
 pub mod journal;
 pub mod manifest;

@@ -38,7 +38,11 @@ impl Settings {
 
     /// These settings with what `effect` changes of them.
     pub fn for_effect(&self, effect: &Section) -> Self {
-        let section = effect.section("database");
+        self.with(&effect.section("database"))
+    }
+
+    /// These settings with the `url` and `connections` of `section`.
+    pub fn with(&self, section: &Section) -> Self {
         Self {
             url: section.secret("url", parse).unwrap_or_else(|| self.url.clone()),
             prefix: self.prefix.clone(),
@@ -52,12 +56,17 @@ impl Settings {
 
     /// `name` is the effect's name in keys, so a rename with `was` keeps the schema.
     pub fn effect(&self, name: &str) -> Result<Ledger, Fault> {
-        self.open(&format!("effect_{}", name.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_")))
+        self.open(&format!("effect_{name}"))
+    }
+
+    pub fn outbox(&self, source: &str) -> Result<Ledger, Fault> {
+        self.open(&format!("outbox_{source}"))
     }
 
     /// It connects when first used, so a service can start before its database.
     fn open(&self, name: &str) -> Result<Ledger, Fault> {
-        let schema = format!("{}_{name}", self.prefix);
+        let schema =
+            format!("{}_{name}", self.prefix).to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
         // PgBouncer refuses `extra_float_digits`.
         let options =
             self.url.resolve()?.application_name(&schema).extra_float_digits(None).disable_statement_logging();

@@ -1,81 +1,147 @@
-//! Reads from providers' APIs.
+//! Reads from providers' APIs: one object to settle a tie, or a feed a page at a time.
 
-use std::time::Duration;
+mod feeds;
+mod refresh;
 
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use bytes::Bytes;
 use config::{Fault, Hidden};
-use envelope::{Compression, Envelope};
+use jiff::Timestamp;
 use json::Json;
-use providers::Source;
-use reqwest::{Client, Url, redirect::Policy};
+use providers::{Feed, Source};
+use reqwest::{Client, RequestBuilder, StatusCode, Url, header::HeaderMap, redirect::Policy};
+
+pub use crate::feeds::{Item, Page, Place};
 
 /// Shorter than the time for which the reader has an action to itself.
 const TIMEOUT: Duration = Duration::from_secs(20);
+const MAX_ANSWER: usize = 64 << 20;
 
 pub struct Api {
-    is_stripe: bool,
-    url: Url,
-    key: Hidden,
+    pub source: Arc<Source>,
+    url: Option<Url>,
+    keys: BTreeMap<String, Hidden>,
+    headers: HeaderMap,
+    /// An OAuth token, and until when it is good.
+    token: Mutex<Option<(String, Timestamp)>>,
     client: Client,
 }
 
-impl Api {
-    /// Nothing if the source has no `api.key`.
-    pub fn of(source: &Source) -> Result<Option<Self>, Fault> {
-        let Some(api) = &source.api else { return Ok(None) };
-        let is_stripe = source.scope.provider == "stripe";
-        let default =
-            || (if is_stripe { "https://api.stripe.com" } else { "https://api.paddle.com" }).parse().expect("a URL");
-        let url = api.url.as_ref().map(|url| url.resolve()).transpose()?.unwrap_or_else(default);
-        let client = Client::builder().timeout(TIMEOUT).redirect(Policy::none()).build().expect("valid settings");
-        Ok(Some(Self { is_stripe, url, key: api.key.resolve()?, client }))
-    }
+/// The reason is logged, so it holds nothing from an answer.
+#[derive(Debug)]
+pub struct Failure {
+    pub reason: String,
+    /// How long the provider asks to be left alone.
+    pub wait: Option<Duration>,
+    status: Option<StatusCode>,
+}
 
-    /// The event with its object as the provider has it now. The error holds nothing from the object.
-    pub async fn refresh(&self, event: &Envelope) -> Result<Envelope, String> {
-        let payload = event.payload().map_err(|error| error.to_string())?;
-        let body = Json::parse(&payload).map_err(|error| error.to_string())?;
-        let old = if self.is_stripe { body.get("data").get("object") } else { body.get("data") };
-        let id = old.get("id").as_id().ok_or("the event's object has no ID")?;
-
-        let mut url = self.url.clone();
-        let collection = collection(self.is_stripe, &event.event_type, old.get("object").as_id());
-        url.path_segments_mut()
-            .map_err(|()| "`api.url` cannot have a path")?
-            .pop_if_empty()
-            .extend(collection.split('/'))
-            .push(&id);
-        let headers = match self.is_stripe {
-            // In the event's own API version, so that the rules find the same fields.
-            true => vec![
-                ("stripe-account", event.account.clone()),
-                ("stripe-version", body.get("api_version").as_id().unwrap_or_default()),
-            ],
-            false => vec![("paddle-version", "1".to_owned())],
-        };
-        let request = self.client.get(url).bearer_auth(self.key.expose());
-        let request = headers
-            .into_iter()
-            .filter(|(_, value)| !value.is_empty())
-            .fold(request, |request, (name, value)| request.header(name, value));
-        let answer = async { request.send().await?.error_for_status()?.bytes().await };
-        let answer = answer.await.map_err(|error| telemetry::chain(&error.without_url()))?;
-
-        let new = Json::parse(&answer).map_err(|error| error.to_string())?;
-        let new = if self.is_stripe { new } else { new.get("data") };
-        if new.get("id").as_id() != Some(id) {
-            return Err("the answer is not the object that was asked for".into());
-        }
-        let start = old.raw().as_ptr().addr() - payload.as_ptr().addr();
-        let body = [&payload[..start], new.raw().as_bytes(), &payload[start + old.raw().len()..]].concat().into();
-        Ok(Envelope { body, compression: Compression::None as i32, ..event.clone() })
+impl<T: Into<String>> From<T> for Failure {
+    fn from(reason: T) -> Self {
+        Self { reason: reason.into(), wait: None, status: None }
     }
 }
 
-/// Both providers name a collection after its kind of object, which is also in the event's type.
-fn collection(is_stripe: bool, event_type: &str, kind: Option<String>) -> String {
-    let from_type = event_type.rsplit('.').nth(1).unwrap_or_default();
-    match is_stripe {
-        true => format!("v1/{}s", kind.as_deref().unwrap_or(from_type).replace('.', "/")),
-        false => format!("{from_type}s"),
+struct Answer {
+    headers: HeaderMap,
+    body: Bytes,
+}
+
+impl Answer {
+    fn json(&self) -> Result<Json<'_>, Failure> {
+        Json::parse(&self.body).map_err(|_| "the answer is not JSON".into())
     }
+
+    fn next_link(&self) -> Option<String> {
+        parse_link_header::parse_with_rel(self.headers.get("link")?.to_str().ok()?)
+            .ok()?
+            .remove("next")
+            .map(|link| link.raw_uri)
+    }
+}
+
+impl Api {
+    /// Nothing if the source has no `api`.
+    pub fn of(source: &Arc<Source>) -> Result<Option<Self>, Fault> {
+        let Some(api) = &source.api else { return Ok(None) };
+        let client = Client::builder().timeout(TIMEOUT).redirect(Policy::none()).user_agent("hooklatch");
+        Ok(Some(Self {
+            source: source.clone(),
+            url: api.url.as_ref().map(|url| url.resolve()).transpose()?,
+            keys: api
+                .keys
+                .iter()
+                .map(|(account, key)| Ok((account.clone(), key.resolve()?)))
+                .collect::<Result<_, Fault>>()?,
+            headers: if let Feed::Poll { headers, .. } = &api.feed { headers.resolve()? } else { HeaderMap::new() },
+            token: Mutex::default(),
+            client: client.build().expect("valid settings"),
+        }))
+    }
+
+    pub fn settings(&self) -> &providers::Api {
+        self.source.api.as_ref().expect("`of` has checked")
+    }
+
+    /// `account` matters to Shopify, where each shop has a host of its own.
+    fn address<'a>(&self, account: &str, path: impl IntoIterator<Item = &'a str>) -> Result<Url, String> {
+        let host = match self.settings().feed {
+            Feed::Stripe => "api.stripe.com",
+            Feed::Paddle => "api.paddle.com",
+            Feed::GitHub { .. } => "api.github.com",
+            Feed::HubSpot { .. } => "api.hubapi.com",
+            Feed::Shopify { .. } | Feed::Poll { .. } => account,
+        };
+        let mut url = self.url.clone().map_or_else(|| providers::parse_url(&format!("https://{host}")), Ok)?;
+        url.path_segments_mut().map_err(|()| "`api.url` cannot have a path")?.pop_if_empty().extend(path);
+        Ok(url)
+    }
+
+    fn key(&self, account: &str) -> Result<&str, String> {
+        Ok(self.keys.get(account).or(self.keys.get("")).ok_or("`api` has no key for the account")?.expose())
+    }
+
+    fn get(&self, account: &str, url: Url) -> Result<RequestBuilder, String> {
+        let request = self.client.get(url).bearer_auth(self.key(account)?);
+        Ok(match self.settings().feed {
+            Feed::Stripe if !account.is_empty() => request.header("stripe-account", account),
+            Feed::Paddle => request.header("paddle-version", "1"),
+            _ => request,
+        })
+    }
+
+    async fn send(&self, request: RequestBuilder) -> Result<Answer, Failure> {
+        let lost = |error: reqwest::Error| telemetry::chain(&error.without_url());
+        let mut response = request.send().await.map_err(lost)?;
+        let (status, headers, mut body) = (response.status(), response.headers().clone(), Vec::new());
+        if !status.is_success() {
+            let wait =
+                asked_wait(&headers).or((status == StatusCode::TOO_MANY_REQUESTS).then_some(Duration::from_secs(2)));
+            return Err(Failure { reason: format!("the provider answers {status}"), wait, status: Some(status) });
+        }
+        while let Some(chunk) = response.chunk().await.map_err(lost)? {
+            body.extend(chunk);
+            if body.len() > MAX_ANSWER {
+                return Err("the answer is larger than 64 MiB".into());
+            }
+        }
+        Ok(Answer { headers, body: body.into() })
+    }
+}
+
+/// GitHub gives the time at which its quota is renewed; the others give seconds.
+fn asked_wait(headers: &HeaderMap) -> Option<Duration> {
+    let number = |name| headers.get(name)?.to_str().ok()?.trim().parse::<i64>().ok();
+    let reset = || {
+        Some(
+            number("x-ratelimit-reset").filter(|_| number("x-ratelimit-remaining") == Some(0))?
+                - Timestamp::now().as_second(),
+        )
+    };
+    number("retry-after").or_else(reset).map(|seconds| Duration::from_secs(seconds.clamp(1, 3600).unsigned_abs()))
 }

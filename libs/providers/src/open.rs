@@ -3,7 +3,7 @@
 use std::cell::LazyCell;
 
 use bytes::Bytes;
-use envelope::{Envelope, nanoseconds};
+use envelope::{Envelope, Origin, nanoseconds};
 use json::{Json, Kind};
 use rules::Context;
 
@@ -25,14 +25,17 @@ pub struct Opened {
 impl Verified<'_> {
     pub fn open(self) -> Opened {
         let mut opened = self.verifier.source.open(&self.request);
-        opened.envelopes.iter_mut().for_each(|envelope| envelope.secret_index = self.secret_index as u32);
+        let origin = if self.verifier.source.scope.provider == "app" { Origin::Published } else { Origin::Webhook };
+        for envelope in &mut opened.envelopes {
+            (envelope.secret_index, envelope.origin) = (self.secret_index as u32, origin as i32);
+        }
         opened
     }
 }
 
 impl Source {
     /// The request's events, whether or not it is signed. Ingress gets them through [`Verified::open`].
-    pub(crate) fn open(&self, request: &Request) -> Opened {
+    pub fn open(&self, request: &Request) -> Opened {
         let bytes = self.provider.document(request);
         let document = Json::parse(&bytes).map_err(|error| error.to_string());
         if let Some(reply) = document.as_ref().ok().and_then(|document| self.provider.handshake(*document)) {
@@ -40,7 +43,7 @@ impl Source {
         }
         let envelopes = document.and_then(|document| {
             let context = LazyCell::new(|| Overrides::context(document, request));
-            let event = |event, body| self.event(event, body, request, || context.with_body(event));
+            let event = |event, body| self.event(event, body, request, "", || context.with_body(event));
             Ok(match self.batch(document, || &context)? {
                 None => vec![event(document, bytes.clone())],
                 Some(batch) => {
@@ -51,6 +54,22 @@ impl Source {
         let whole =
             |quarantine_reason| vec![Envelope { quarantine_reason, ..self.blank(request.body.clone(), request) }];
         Opened { envelopes: envelopes.unwrap_or_else(whole), reply: self.provider.reply() }
+    }
+
+    /// The events in something that was fetched or taken from an outbox, identified as if `request` had been pushed.
+    /// `account` is whose they are, if they do not say.
+    pub fn adopt(&self, request: &Request, account: &str, origin: Origin) -> Result<Vec<Envelope>, String> {
+        let document = Json::parse(&request.body).map_err(|error| error.to_string())?;
+        let context = LazyCell::new(|| Overrides::context(document, request));
+        let events = match self.scope.provider.as_str() {
+            "poll" => self.batch(document, || &context)?.ok_or("the answer is not a list; set `identity.batch`")?,
+            _ => vec![document],
+        };
+        let adopt = |event: Json| {
+            let body = request.body.slice_ref(event.raw().as_bytes());
+            Envelope { origin: origin as i32, ..self.event(event, body, request, account, || context.with_body(event)) }
+        };
+        Ok(events.into_iter().map(adopt).collect())
     }
 
     /// The events of a batch, or nothing if the document is itself the event.
@@ -73,14 +92,21 @@ impl Source {
         }
     }
 
-    fn event(&self, event: Json, body: Bytes, request: &Request, context: impl FnOnce() -> Context) -> Envelope {
+    fn event(
+        &self,
+        event: Json,
+        body: Bytes,
+        request: &Request,
+        account: &str,
+        context: impl FnOnce() -> Context,
+    ) -> Envelope {
         let configured = self.overrides.ignore.iter().map(String::as_str);
         let ignored: Vec<_> = self.provider.changing_fields().iter().copied().chain(configured).collect();
         let mut identity = self.provider.identify(event, request);
         self.overrides.apply(&mut identity, event, &ignored, context);
 
         let qualified = identity.id.as_ref().zip(identity.qualifier).map(|(id, qualifier)| format!("{id}:{qualifier}"));
-        let account = identity.account.unwrap_or_default();
+        let account = identity.account.unwrap_or_else(|| account.to_owned());
         let key = match (qualified.as_ref().or(identity.id.as_ref()), identity.unexpected) {
             (_, Some(reason)) => Err(reason),
             (None, _) => Err("the event has no ID".to_owned()),
@@ -94,6 +120,10 @@ impl Source {
         Envelope {
             event_key: key.as_ref().map(|key| Bytes::copy_from_slice(key.as_bytes())).unwrap_or_default(),
             quarantine_reason: key.err().unwrap_or_default(),
+            subject_key: identity
+                .subject
+                .map(|id| self.scope.subject_key(&id).as_bytes().to_vec().into())
+                .unwrap_or_default(),
             account: label(Some(account)),
             event_id: label(identity.id),
             qualified_id: label(qualified),
@@ -112,7 +142,7 @@ impl Source {
         }
     }
 
-    fn expects(&self, account: &str) -> bool {
+    pub fn expects(&self, account: &str) -> bool {
         let account = if account.is_empty() { "none" } else { account };
         self.accounts
             .as_ref()

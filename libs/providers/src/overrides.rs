@@ -11,6 +11,7 @@ pub(crate) struct Overrides {
     delivery_id: Option<Expression>,
     event_type: Option<Expression>,
     object_id: Option<Expression>,
+    subject: Option<Expression>,
     account: Option<Expression>,
     occurred_at: Option<Expression>,
     version: Option<Expression>,
@@ -42,6 +43,7 @@ impl Overrides {
             delivery_id: expression("delivery_id"),
             event_type: expression("event_type"),
             object_id: expression("object_id"),
+            subject: expression("subject"),
             account: expression("account"),
             occurred_at: expression("occurred_at"),
             version: expression("version"),
@@ -84,6 +86,7 @@ impl Overrides {
             (&self.delivery_id, &mut identity.delivery_id),
             (&self.event_type, &mut identity.event_type),
             (&self.object_id, &mut identity.object_id),
+            (&self.subject, &mut identity.subject),
             (&self.account, &mut identity.account),
         ] {
             if let Some(expression) = expression {

@@ -50,6 +50,8 @@ pub(crate) struct Identity {
     pub event_type: Option<String>,
     pub account: Option<String>,
     pub object_id: Option<String>,
+    /// The person whom it is about, for erasure.
+    pub subject: Option<String>,
     pub delivery_id: Option<String>,
     pub correlation_id: Option<String>,
     pub schema: Option<String>,

@@ -1,9 +1,9 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use config::{Hidden, Id, Name, Named, Secret, Section, Size};
+use config::{Id, Name, Named, Secret, Section, Size};
 use envelope::Scope;
 
-use crate::{overrides::Overrides, presets, provider::Provider, signature::Credential};
+use crate::{Api, overrides::Overrides, presets, provider::Provider, signature::Credential};
 
 const TOLERANCE: Duration = Duration::from_secs(300);
 
@@ -14,18 +14,14 @@ pub struct Source {
     pub scope: Scope,
     pub max_body: usize,
     pub api: Option<Api>,
+    /// After how long without a delivery something must be wrong.
+    pub silent_after: Option<Duration>,
     pub(crate) provider: Arc<dyn Provider>,
     pub(crate) secrets: Vec<Secret<Credential>>,
     pub(crate) tolerance: Duration,
     pub(crate) public_url: String,
     pub(crate) accounts: Option<Vec<String>>,
     pub(crate) overrides: Overrides,
-}
-
-/// How to reach the provider's API: the keys `api.*`.
-pub struct Api {
-    pub key: Secret,
-    pub url: Option<Secret<url::Url>>,
 }
 
 /// Reads a configured URL. The error says what to write.
@@ -141,14 +137,13 @@ impl Source {
         // Twilio reads its retry settings from the fragment, and leaves that out of what it signs.
         let public_url = public_url.unwrap_or_default().split('#').next().unwrap_or_default().to_owned();
 
-        let api = (matches!(kind, "stripe" | "paddle") && section.has("api")).then(|| section.section("api")).and_then(
-            |api| {
-                let url = api.secret("url", parse_url);
-                Some(Api { key: api.required_secret("key", Hidden::parse)?, url })
-            },
-        );
+        let api = Api::read(section, kind);
         let reader = provider.clone();
-        let secrets = section.secrets("secrets", move |secret| reader.credential(secret))?;
+        let silent_after = section.optional("silent_after");
+        let secrets = match kind {
+            "poll" => Vec::new(),
+            _ => section.secrets("secrets", move |secret| reader.credential(secret))?,
+        };
         let scope = Scope {
             environment: environment.to_owned(),
             tenant: tenant.key,
@@ -161,6 +156,7 @@ impl Source {
             scope,
             max_body,
             api,
+            silent_after,
             provider,
             secrets,
             tolerance,

@@ -179,11 +179,15 @@ fn identifier(value: &Value) -> Result<String, &'static str> {
             let parts = value.try_iter().into_iter().flatten().map(|part| identifier(&part));
             let parts: Vec<_> =
                 parts.collect::<Result<_, _>>().map_err(|_| "has a part that is missing, null or empty")?;
-            // Escaped, so that ["a:b", "c"] and ["a", "b:c"] differ.
-            Ok(Vec::from_iter(parts.iter().map(|part| part.replace('\\', "\\\\").replace(':', "\\:"))).join(":"))
+            Ok(join_identifier(&parts))
         }
         _ => Err("is not a string, a number or a list of them"),
     }
+}
+
+/// The identifier of a list. Escaped, so that ["a:b", "c"] and ["a", "b:c"] differ.
+pub fn join_identifier(parts: &[String]) -> String {
+    Vec::from_iter(parts.iter().map(|part| part.replace('\\', "\\\\").replace(':', "\\:"))).join(":")
 }
 
 /// A misspelt variable in `when` would otherwise be false for every event, and nobody would know.

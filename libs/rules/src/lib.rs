@@ -8,7 +8,7 @@ mod payload;
 mod template;
 
 pub use context::{Context, Facts};
-pub use engine::{Error, Expression, Lookup};
+pub use engine::{Error, Expression, Lookup, join_identifier};
 pub use filters::parse_time;
 pub use matcher::Matcher;
 pub use minijinja::Value;

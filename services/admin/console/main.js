@@ -4,6 +4,7 @@ import { get, session, signIn, signOut } from "./api.js";
 import { attention } from "./attention.js";
 import { events } from "./events.js";
 import { overview, waitingForPeople } from "./overview.js";
+import { reconcile, report } from "./reconcile.js";
 import { replay, replays } from "./replays.js";
 import { timeline } from "./timeline.js";
 import { badge, button, field, form, h, notice } from "./ui.js";
@@ -16,8 +17,16 @@ const PAGES = {
   attention: [attention, "attention", 3],
   replays: [replays, "replays"],
   replay: [replay, "replays", 1],
+  reconcile: [reconcile, "reconcile"],
+  report: [report, "reconcile"],
 };
-const MENU = { overview: "Overview", events: "Events", attention: "Needs attention", replays: "Replays" };
+const MENU = {
+  overview: "Overview",
+  events: "Events",
+  attention: "Needs attention",
+  replays: "Replays",
+  reconcile: "Reconcile",
+};
 
 const brand = () => h(".brand", {}, h("img", { src: "icon.svg", alt: "" }), "hooklatch");
 const [menu, main] = [h("nav", { ariaLabel: "Pages" }), h("main")];
@@ -73,7 +82,7 @@ async function draw(isNewPage) {
   document.title = `${main.querySelector("h1")?.textContent ?? "Error"} · hooklatch`;
   if (isNewPage) main.querySelector("h1")?.focus();
 
-  const wait = 1000 * (query.live ? 2 : seconds);
+  const wait = 1000 * (query.live || main.querySelector(".unfinished") ? 2 : seconds);
   const again = () => mine === turn && (isBusy() ? setTimeout(again, wait) : draw(false));
   if (wait) setTimeout(again, wait);
 }

@@ -109,6 +109,11 @@ export async function overview({ since = "24h" }) {
       `What came in over the last ${since}, and what came of it.`,
       h("nav.segments", { ariaLabel: "Time" }, ["1h", "24h", "7d"].map(range)),
     ),
+    status.sources.map(
+      ({ name, is_silent }) =>
+        is_silent &&
+        notice("warn", `${name} has fallen silent.`, h("a.button.small", { href: "#/reconcile" }, "Reconcile")),
+    ),
     troubles(status.inbox, false),
     status.effects.map((effect) => troubles(effect, true)),
     h(".tiles", {}, tiles),

@@ -15,7 +15,7 @@ macro_rules! files {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../console/", $name)))),*] };
 }
 
-const FILES: [(&str, &str); 16] = files![
+const FILES: [(&str, &str); 17] = files![
     "index.html",
     "styles/base.css",
     "styles/layout.css",
@@ -31,6 +31,7 @@ const FILES: [(&str, &str); 16] = files![
     "events.js",
     "timeline.js",
     "attention.js",
+    "reconcile.js",
     "replays.js"
 ];
 

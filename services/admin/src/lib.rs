@@ -11,6 +11,7 @@ pub mod events;
 pub mod explain;
 pub mod quarantine;
 pub mod query;
+pub mod recovery;
 pub mod replays;
 pub mod status;
 
@@ -144,6 +145,7 @@ fn router() -> Router<Arc<Admin>> {
         quarantine::router(),
         replays::router(),
         effects::router(),
+        recovery::router(),
     ];
     let (api, mut document) = resources
         .into_iter()

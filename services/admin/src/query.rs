@@ -3,7 +3,7 @@
 use jiff::{Timestamp, civil::DateTime};
 use serde::{Deserialize, Serialize};
 use sqlx::{Postgres, QueryBuilder};
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
 use crate::{Error, Result};
@@ -59,6 +59,12 @@ impl<T> Page<T> {
             unreachable: Vec::new(),
         }
     }
+}
+
+#[derive(Deserialize, IntoParams)]
+pub(crate) struct Paging {
+    pub cursor: Option<String>,
+    pub limit: Option<i64>,
 }
 
 pub(crate) fn limit(asked: Option<i64>) -> i64 {

@@ -35,6 +35,9 @@ pub struct Source {
     /// Open entries, of any age.
     pub quarantined: i64,
     pub last_seen: Option<At>,
+    /// It has had no event for longer than its `silent_after`.
+    #[sqlx(skip)]
+    pub is_silent: bool,
 }
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
@@ -106,17 +109,23 @@ async fn status(_: Viewer, admin: State, Query(window): Query<Window>) -> Result
             || !consumer.pauses.is_empty()
             || !consumer.gaps.is_empty()
     };
-    let needs_attention =
-        sources.iter().any(|source| source.quarantined > 0) || effects.iter().chain([&inbox]).any(is_troubled);
+    let needs_attention = sources.iter().any(|source| source.quarantined > 0 || source.is_silent)
+        || effects.iter().chain([&inbox]).any(is_troubled);
     Ok(Json(Status { since, step_seconds, sources, inbox, effects, needs_attention }))
 }
 
 async fn sources(admin: &Admin, since: At) -> Result<Vec<Source>> {
     let (mut tx, keys) =
         (admin.inbox.begin().await?, Vec::from_iter(admin.sources.iter().map(|source| source.scope.source.as_str())));
-    let sources: Vec<Source> =
+    let mut sources: Vec<Source> =
         tx.query_as(include_str!("../sql/sources.sql")).bind(keys).bind(since).fetch_all(&mut *tx).await?;
-    Ok(sources.into_iter().map(|source| Source { name: admin.source_name(&source.name), ..source }).collect())
+    for (source, configured) in sources.iter_mut().zip(admin.sources.iter()) {
+        source.name.clone_from(&configured.name);
+        if let Some(time) = configured.silent_after {
+            source.is_silent = ledger::inbox::is_silent(&mut tx, &configured.scope, Timestamp::now() - time).await?;
+        }
+    }
+    Ok(sources)
 }
 
 /// An effect, or the inbox.

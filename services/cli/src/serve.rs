@@ -23,6 +23,8 @@ pub enum Service {
     Inbox,
     /// The admin API and console
     Admin,
+    /// Backfill, poll, and relay outboxes
+    Fetcher,
     /// One effect
     Effect { name: String },
     /// Every service and built-in effect; admin if it has a token
@@ -54,6 +56,7 @@ impl Service {
             Self::Ingress => "hooklatch-ingress".into(),
             Self::Inbox => "hooklatch-inbox".into(),
             Self::Admin => "hooklatch-admin".into(),
+            Self::Fetcher => "hooklatch-fetcher".into(),
             Self::Effect { name } => format!("hooklatch-effect-{name}"),
             Self::All => "hooklatch".into(),
         }
@@ -66,7 +69,13 @@ impl Service {
                 settings.shared.sources.iter().map(|source| format!("sources.{}.secrets", source.name)).collect()
             }
             Self::Inbox => vec!["database".into()],
-            Self::Admin => [settings.migrate_tables(), vec!["admin".into()]].concat(),
+            Self::Admin => [settings.ledger_tables(), vec!["admin".into()]].concat(),
+            Self::Fetcher => {
+                let own = |source: &Arc<providers::Source>| {
+                    ["api", "outbox"].map(|table| format!("sources.{}.{table}", source.name))
+                };
+                settings.shared.sources.iter().flat_map(own).chain(["database".into()]).collect()
+            }
             Self::Effect { name } => settings.effect(name)?.tables(),
             Self::All => vec!["sources".into(), "database".into(), "effects".into(), "admin".into()],
         };
@@ -85,11 +94,16 @@ impl Service {
                 Some(ingress::start(&settings.ingress, &settings.shared.sources, stream.clone(), process)?);
         }
         if matches!(self, Self::Inbox | Self::All) {
-            inbox::start(settings.inbox()?, settings.shared.retention, stream.clone(), process);
+            inbox::start(settings.inbox()?, &settings.shared, stream.clone(), process);
         }
         if matches!(self, Self::Admin) || (matches!(self, Self::All) && !settings.admin.tokens.is_empty()) {
             addresses.admin =
                 Some(admin::start(&settings.admin, &settings.shared, &settings.ledgers, stream.clone(), process)?);
+        }
+        let has_work =
+            !settings.outboxes.is_empty() || settings.shared.sources.iter().any(|source| source.api.is_some());
+        if matches!(self, Self::Fetcher) || (matches!(self, Self::All) && has_work) {
+            fetcher::start(&settings.shared, &settings.outboxes, stream.clone(), process)?;
         }
         let effects = match self {
             Self::Effect { name } => vec![settings.effect(name)?],

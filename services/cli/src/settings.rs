@@ -23,6 +23,7 @@ pub struct Settings {
     pub shared: Shared,
     pub ingress: ingress::Settings,
     pub admin: admin::Settings,
+    pub outboxes: Vec<fetcher::Outbox>,
     /// Every effect's database, for admin.
     pub ledgers: Vec<(Named, ledger::Settings)>,
     /// Those that this binary runs.
@@ -37,6 +38,7 @@ impl Settings {
         let (shared, ingress) = (Shared::read(&root), ingress::Settings::read(&root));
         let (admin, mut ledgers) = (admin::Settings::read(&root), Vec::new());
 
+        let outboxes = fetcher::Outbox::read(&root, &shared);
         let retired = root.names("retired_effects").into_iter().map(|name| (Kind::Effect, name)).collect();
         let (mut effects, mut effect_names) = (Vec::new(), Names { entries: Vec::new(), retired });
         for (name, section) in root.named_sections("effects") {
@@ -49,7 +51,15 @@ impl Settings {
             }
         }
         let effects = effects.into_iter().collect::<Option<_>>();
-        document.finish(effects.map(|effects| Self { shared, ingress, admin, ledgers, effects, effect_names }))
+        document.finish(effects.map(|effects| Self {
+            shared,
+            ingress,
+            admin,
+            outboxes,
+            ledgers,
+            effects,
+            effect_names,
+        }))
     }
 
     pub fn summary(&self) -> String {
@@ -75,12 +85,22 @@ impl Settings {
 
     /// The tables whose secrets `migrate` needs.
     pub fn migrate_tables(&self) -> Vec<String> {
+        let outboxes = self.outboxes.iter().map(|outbox| format!("sources.{}.outbox", outbox.source.name));
+        outboxes.chain(self.ledger_tables()).collect()
+    }
+
+    pub fn ledger_tables(&self) -> Vec<String> {
         let databases = self.effects.iter().map(|effect| format!("effects.{}.database", effect.name.name));
         databases.chain(["stream".into(), "database".into()]).collect()
     }
 
     pub async fn migrate(&self) -> anyhow::Result<Vec<String>> {
-        effect::program::migrate(&self.shared, Some(self.inbox()?), &Vec::from_iter(&self.effects)).await
+        let mut notes =
+            effect::program::migrate(&self.shared, Some(self.inbox()?), &Vec::from_iter(&self.effects)).await?;
+        for outbox in &self.outboxes {
+            notes.push(outbox.migrate().await?);
+        }
+        Ok(notes)
     }
 }
 

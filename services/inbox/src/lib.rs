@@ -12,7 +12,8 @@ use consumer::{Claim, Consumer, Shared};
 use envelope::{Envelope, Key, Origin};
 use jiff::Timestamp;
 use ledger::{
-    Retention, Schema, Transaction,
+    Schema, Transaction,
+    erasures::Tombstones,
     inbox::{self, Verdict},
     journal,
     manifest::Manifest,
@@ -38,12 +39,12 @@ pub fn consumer(shared: &Shared, effects: Names) -> Result<Consumer, config::Fau
     })
 }
 
-pub fn start(consumer: Consumer, retention: Retention, stream: Arc<dyn Stream>, process: &mut Process) {
-    consumer.start(Inbox { retention }, stream, true, process);
+pub fn start(consumer: Consumer, shared: &Shared, stream: Arc<dyn Stream>, process: &mut Process) {
+    consumer.start(Inbox { shared: shared.clone() }, stream, true, process);
 }
 
 struct Inbox {
-    retention: Retention,
+    shared: Shared,
 }
 
 /// A delivery that is newly on record.
@@ -71,14 +72,22 @@ impl Claim for Inbox {
         let deliveries = envelopes.iter().filter(|envelope| envelope.origin() != Origin::Replay);
         let deliveries: Vec<_> = deliveries.filter(|delivery| seen.insert(delivery.delivery())).collect();
 
+        // An erased person's event still claims its key, so that nothing asks for it again, but leaves nothing else.
+        let tombstones = Tombstones::of(tx, envelopes).await?;
+        let (erased, mut deliveries): (Vec<_>, Vec<_>) =
+            deliveries.into_iter().partition(|delivery| tombstones.cover(delivery));
+        let erased = ledger::column(&erased, |delivery| Envelope { object_id: String::new(), ..(*delivery).clone() });
+        deliveries.extend(&erased);
+
         let mut keys = HashSet::new();
         let candidates: Vec<_> =
             deliveries.iter().copied().filter(|delivery| delivery.key().is_some_and(|key| keys.insert(key))).collect();
         let won = inbox::claim(tx, &candidates).await?;
         let (first, others): (Vec<_>, Vec<_>) =
             deliveries.into_iter().partition(|delivery| won.contains(&delivery.delivery()));
-        let (later, quarantined) = record_later(tx, &others).await?;
-        inbox::add_payloads(tx, &[&first[..], &quarantined].concat()).await?;
+        let (later, quarantined) = record_later(tx, &others, &tombstones).await?;
+        let kept = first.iter().copied().filter(|delivery| !tombstones.cover(delivery)).chain(quarantined);
+        inbox::add_payloads(tx, &Vec::from_iter(kept)).await?;
 
         let later = later.into_iter().map(|(delivery, verdict)| (delivery, verdict.word()));
         let all = Vec::from_iter(first.into_iter().map(|delivery| (delivery, "first")).chain(later));
@@ -114,11 +123,18 @@ impl Claim for Inbox {
     }
 
     async fn prune(&self, tx: &mut Transaction) -> Result<bool, ledger::Error> {
-        self.retention.prune_inbox(tx, Timestamp::now()).await
+        self.shared.retention.prune_inbox(tx, Timestamp::now()).await
     }
 
     async fn export(&self, tx: &mut Transaction) -> Result<(), ledger::Error> {
         metrics::gauge!("hooklatch_quarantine_open").set(inbox::open_quarantine(tx).await? as f64);
+        for source in self.shared.sources.iter() {
+            let is_silent = match source.silent_after {
+                Some(time) => inbox::is_silent(tx, &source.scope, Timestamp::now() - time).await?,
+                None => false,
+            };
+            metrics::gauge!("hooklatch_source_silent", "source" => source.name.clone()).set(f64::from(is_silent));
+        }
         Ok(())
     }
 }
@@ -127,6 +143,7 @@ impl Claim for Inbox {
 async fn record_later<'e>(
     tx: &mut Transaction,
     deliveries: &[&'e Envelope],
+    tombstones: &Tombstones,
 ) -> Result<(Vec<(&'e Envelope, Verdict)>, Vec<&'e Envelope>), ledger::Error> {
     if deliveries.is_empty() {
         return Ok(Default::default());
@@ -144,7 +161,8 @@ async fn record_later<'e>(
         Verdict::Changed => Some((*delivery, CHANGED)),
         Verdict::Unusable => Some((*delivery, delivery.quarantine_reason.as_str())),
     };
-    let suspects: Vec<_> = later.iter().filter_map(reason).collect();
+    let suspects: Vec<_> =
+        later.iter().filter(|(delivery, _)| !tombstones.cover(delivery)).filter_map(reason).collect();
     let entered = if suspects.is_empty() { HashSet::new() } else { inbox::quarantine(tx, &suspects).await? };
     let quarantined =
         suspects.into_iter().map(|(delivery, _)| delivery).filter(|delivery| entered.contains(&delivery.delivery()));

@@ -15,6 +15,7 @@ use ledger::{
         receipts::{self, Receipt},
         resources,
     },
+    erasures::Tombstones,
     manifest::Manifest,
 };
 
@@ -67,11 +68,13 @@ impl Claim for Claimer {
         manifest: &Manifest,
     ) -> Result<Claimed, Error> {
         let now = Timestamp::now();
+        let tombstones = Tombstones::of(tx, envelopes).await?;
         // Live events first, and then each replay's.
         let mut groups = std::collections::BTreeMap::<_, Vec<_>>::new();
         for (index, actions) in plans {
             let mut receipt = Receipt { event: &envelopes[index], actions, skipped: None };
-            if let Some(reason) = self.skip_reason(receipt.event, manifest, now) {
+            let erased = tombstones.cover(receipt.event).then(|| "its subject was erased".to_owned());
+            if let Some(reason) = erased.or_else(|| self.skip_reason(receipt.event, manifest, now)) {
                 receipt.skip(reason);
             }
             groups.entry(receipt.event.replay.as_ref().map(|replay| &replay.id)).or_default().push(receipt);
@@ -131,8 +134,9 @@ impl Claimer {
         if event.replay.is_none() && event.received() < now - self.retention.history {
             return Some("it arrived longer ago than `retention.history`, so it may have been acted on".into());
         }
-        // An effect that was added to a running system leaves the past alone, unless a replay names it.
-        let is_named = event.replay.as_ref().is_some_and(|replay| !replay.effects.is_empty());
+        // An effect that was added to a running system leaves the past alone, unless a replay or backfill names it.
+        let is_named = event.named_effects.contains(&self.key)
+            || event.replay.as_ref().is_some_and(|replay| !replay.effects.is_empty());
         let start = (*manifest.starts.get(&event.source).filter(|_| !is_named)?)?;
         // By whole seconds, which is all that many providers give: the start's own second must count as after it.
         let is_before = event.received() < start

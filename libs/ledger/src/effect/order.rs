@@ -127,6 +127,10 @@ impl Heads {
         }
     }
 
+    pub(crate) fn forget_values(&mut self) {
+        self.parts.values_mut().for_each(|head| head.value.clear());
+    }
+
     pub fn standing(&self, action: Key, claim: &Claim) -> Standing {
         let (mut leads, mut stale) = (Vec::new(), String::new());
         for (part, state) in &claim.parts {

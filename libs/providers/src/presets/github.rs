@@ -38,8 +38,8 @@ impl Provider for GitHub {
             name if name.ends_with("_comment") => "comment",
             name => name,
         };
-        let [action, installation, organization, repository] =
-            event.pick(["action", "installation", "organization", "repository"]);
+        let [action, sender, installation, organization, repository] =
+            event.pick(["action", "sender", "installation", "organization", "repository"]);
         let [id, node_id, updated_at] = event.get(object).pick(["id", "node_id", "updated_at"]);
         Identity {
             // Despite its name it identifies the event: a redelivery has the same one.
@@ -47,6 +47,7 @@ impl Provider for GitHub {
             event_type: name
                 .map(|name| action.as_id().map_or_else(|| name.to_owned(), |action| format!("{name}.{action}"))),
             account: [installation, organization, repository].into_iter().find_map(|scope| scope.get("id").as_id()),
+            subject: sender.get("id").as_id(),
             object_id: id.as_id().or_else(|| node_id.as_id()),
             // It orders the object's states, but is not when the event occurred: a deleted comment keeps its old one.
             version: event_time(updated_at).and_then(envelope::nanoseconds),

@@ -48,13 +48,16 @@ impl Provider for HubSpot {
             "fromObjectId",
             "primaryObjectId",
         ]);
+        let event_type = subscription_type.as_id().or_else(|| event_type.as_id());
+        let object_id = objects.into_iter().find_map(Json::as_id);
         Identity {
+            subject: object_id.clone().filter(|_| event_type.as_ref().is_some_and(|kind| kind.starts_with("contact."))),
             id: id.as_id(),
             // HubSpot says that `eventId` is not unique, so only the whole element tells two events apart.
             qualifier: Some(hex::encode(fingerprint::of_identity(event, self.changing_fields()))),
-            event_type: subscription_type.as_id().or_else(|| event_type.as_id()),
+            event_type,
             account: portal.as_id(),
-            object_id: objects.into_iter().find_map(Json::as_id),
+            object_id,
             occurred_at: occurred_at.as_i64().and_then(|milliseconds| Timestamp::from_millisecond(milliseconds).ok()),
             ..Identity::default()
         }

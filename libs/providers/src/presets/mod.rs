@@ -1,7 +1,9 @@
+mod app;
 mod github;
 mod hmac;
 mod hubspot;
 mod paddle;
+mod poll;
 mod semitexa;
 mod shopify;
 mod slack;
@@ -21,7 +23,7 @@ use crate::provider::Provider;
 type Read = fn(&Section) -> Option<Arc<dyn Provider>>;
 
 /// The names go into event keys, so they never change.
-const PRESETS: [(&str, Read); 11] = [
+const PRESETS: [(&str, Read); 13] = [
     ("stripe", stripe::read),
     ("shopify", |_| Some(Arc::new(shopify::Shopify))),
     ("paddle", |_| Some(Arc::new(paddle::Paddle))),
@@ -33,12 +35,15 @@ const PRESETS: [(&str, Read); 11] = [
     ("standard-webhooks", |_| Some(Arc::new(standard_webhooks::StandardWebhooks))),
     ("semitexa", |_| Some(Arc::new(semitexa::Semitexa))),
     ("hmac", hmac::read),
+    ("app", |_| Some(Arc::new(app::App))),
+    ("poll", |_| Some(Arc::new(poll::Poll))),
 ];
 
 pub use standard_webhooks::SigningKey;
 
+/// The providers that deliver requests.
 pub fn names() -> impl Iterator<Item = &'static str> {
-    PRESETS.into_iter().map(|(name, _)| name)
+    PRESETS.into_iter().map(|(name, _)| name).filter(|name| *name != "poll")
 }
 
 pub(crate) fn read(source: &Section) -> Option<(&'static str, Arc<dyn Provider>)> {

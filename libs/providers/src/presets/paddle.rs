@@ -22,11 +22,13 @@ impl Provider for Paddle {
     fn identify(&self, event: Json, _: &Request) -> Identity {
         let [id, event_type, notification_id, occurred_at, data] =
             event.pick(["event_id", "event_type", "notification_id", "occurred_at", "data"]);
+        let [object_id, customer] = data.pick(["id", "customer_id"]).map(Json::as_id);
         Identity {
+            subject: customer.or_else(|| object_id.clone().filter(|id| id.starts_with("ctm_"))),
             id: id.as_id(),
             event_type: event_type.as_id(),
             delivery_id: notification_id.as_id(),
-            object_id: data.get("id").as_id(),
+            object_id,
             occurred_at: event_time(occurred_at),
             ..Identity::default()
         }

@@ -22,9 +22,11 @@ impl Provider for Shopify {
     }
 
     fn identify(&self, event: Json, request: &Request) -> Identity {
-        let (text, [id, updated_at]) =
-            (|name| header(request, name).map(str::to_owned), event.pick(["id", "updated_at"]));
+        let (text, [id, updated_at, customer]) =
+            (|name| header(request, name).map(str::to_owned), event.pick(["id", "updated_at", "customer"]));
+        let is_customer = header(request, "topic").is_some_and(|topic| topic.starts_with("customers/"));
         Identity {
+            subject: customer.get("id").as_id().or_else(|| id.as_id().filter(|_| is_customer)),
             // Not the event ID: all the topics that one action of the merchant fires have the same one.
             id: text("webhook-id"),
             correlation_id: text("event-id"),

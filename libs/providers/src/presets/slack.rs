@@ -28,11 +28,12 @@ impl Provider for Slack {
 
     fn identify(&self, outer: Json, _: &Request) -> Identity {
         let [kind, id, team, time, event] = outer.pick(["type", "event_id", "team_id", "event_time", "event"]);
-        let [event_type, precise_time] = event.pick(["type", "event_ts"]);
+        let [event_type, precise_time, user] = event.pick(["type", "event_ts", "user"]);
         let is_rate_limited = kind.as_id().is_some_and(|kind| kind == "app_rate_limited");
         Identity {
             id: id.as_id(),
             event_type: event_type.as_id().or_else(|| kind.as_id()),
+            subject: user.as_id().or_else(|| user.get("id").as_id()),
             account: team.as_id(),
             occurred_at: event_time(precise_time).or_else(|| event_time(time)),
             unexpected: is_rate_limited.then(|| "Slack is dropping events: the app is over its rate limit".into()),

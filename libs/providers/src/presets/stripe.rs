@@ -46,12 +46,16 @@ impl Provider for Stripe {
             Some(true) if !self.live => Some("a live event reached a source with mode = \"test\""),
             _ => None,
         };
+        let [object_id, customer] = data.get("object").pick(["id", "customer"]);
+        let object_id = object_id.as_id().or_else(|| related_object.get("id").as_id());
+        let itself = || object_id.clone().filter(|id| id.starts_with("cus_"));
         Identity {
+            subject: customer.as_id().or_else(|| customer.get("id").as_id()).or_else(itself),
             id: id.as_id(),
             event_type: event_type.as_id(),
             // Thin events have `context` and `related_object` where snapshots have `account` and `data`.
             account: account.as_id().or_else(|| context.as_id()),
-            object_id: data.get("object").get("id").as_id().or_else(|| related_object.get("id").as_id()),
+            object_id,
             schema: api_version.as_id(),
             occurred_at: event_time(created),
             unexpected: unexpected.map(str::to_owned),

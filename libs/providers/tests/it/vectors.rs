@@ -24,9 +24,9 @@ struct Event {
     r#type: String,
 }
 
-/// Every provider but `hmac`, which has no contract of its own.
+/// Every provider but `hmac` and `app`, which have no outside contract.
 pub fn presets() -> impl Iterator<Item = &'static str> {
-    hooklatch_providers::names().filter(|name| *name != "hmac")
+    hooklatch_providers::names().filter(|name| !["hmac", "app"].contains(name))
 }
 
 pub fn of(provider: &str) -> Vec<Vector> {

@@ -11,7 +11,7 @@ use axum::{
 use jiff::Timestamp;
 use ledger::{Transaction, journal};
 use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
 use uuid::Uuid;
 
@@ -21,7 +21,7 @@ use crate::{
     auth::{Operator, Viewer},
     effects::Note,
     events::Filter,
-    query::{self, At, Conditions, Page},
+    query::{self, At, Conditions, Page, Paging},
 };
 
 const SELECT: &str =
@@ -91,12 +91,6 @@ pub struct Sample {
     pub rule: String,
     pub verdict: String,
     pub reason: Option<String>,
-}
-
-#[derive(Deserialize, IntoParams)]
-struct Paging {
-    cursor: Option<String>,
-    limit: Option<i64>,
 }
 
 pub(crate) fn router() -> OpenApiRouter<Arc<Admin>> {

@@ -76,6 +76,9 @@ fn print_status(status: &status::Status) {
         consumers().map(consumer),
     );
 
+    for source in status.sources.iter().filter(|source| source.is_silent) {
+        line(&format!("{}: silent for longer than its `silent_after`; see `hooklatch reconcile`", source.name));
+    }
     for status::Consumer { name, unreachable, lag_messages, pauses, gaps, .. } in consumers() {
         unreachable.iter().for_each(|error| line(&format!("{name}: unreachable: {error}")));
         if lag_messages.is_none() {

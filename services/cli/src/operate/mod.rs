@@ -2,8 +2,10 @@
 
 mod client;
 mod decide;
+mod import;
 mod look;
 pub mod output;
+mod recover;
 mod replay;
 
 use std::path::Path;
@@ -45,6 +47,14 @@ pub enum Command {
     Replay(With<replay::Start>),
     /// List replays, or cancel one
     Replays(With<replay::List>),
+    /// Fetch from a provider's API what never arrived
+    Backfill(With<recover::Backfill>),
+    /// Compare the provider, the inbox and the effects; exits 1 on a difference
+    Reconcile(With<recover::Reconcile>),
+    /// Load business keys that an old system has acted on, or links to your own IDs
+    Import(With<import::Arguments>),
+    /// Remove a person's data from every ledger
+    Erase(With<recover::Erase>),
     /// Stop an effect's attempts
     Pause(With<Named>),
     /// Let a paused effect go on
@@ -85,6 +95,10 @@ impl Command {
             Self::Quarantine(with) => run!(with),
             Self::Replay(with) => run!(with),
             Self::Replays(with) => run!(with),
+            Self::Backfill(with) => run!(with),
+            Self::Reconcile(with) => run!(with),
+            Self::Import(with) => run!(with),
+            Self::Erase(with) => run!(with),
             Self::Pause(with) => run!(with, "effects", "pause", "is paused"),
             Self::Resume(with) => run!(with, "effects", "resume", "is resumed"),
             Self::CloseGaps(with) => run!(with, "gaps", "close", "has no open gaps"),

@@ -5,5 +5,6 @@ mod core;
 mod effects;
 mod operate;
 mod providers;
+mod recovery;
 mod rig;
 mod streams;

@@ -49,6 +49,10 @@ async fn an_operator_signs_in_finds_an_event_resolves_a_mail_and_runs_a_replay()
     rig.await_sql("select match_value from @contacts.records", &[MARKUP]).await;
     assert_eq!(rig.subjects().await, ["Receipt in_1"]);
 
+    browser.click("Reconcile").await;
+    browser.click("Compare").await;
+    browser.shows("Everything agrees").await;
+
     // The only error is the 401 from before signing in.
     let errors = browser.call("/se/log", json!({ "type": "browser" })).await.unwrap();
     assert!(

@@ -14,14 +14,14 @@ use testkit::local::{free_port, http_client};
 use crate::rig::*;
 
 /// The top of a configuration that has admin.
-fn admin() -> String {
+pub fn admin() -> String {
     let tokens = "[{ name = 'ada', role = 'operator', secret = 'operator-token' }, { name = 'vic', role = 'viewer', secret = 'viewer-token' }]";
     format!("admin.listen = '127.0.0.1:{}'\nadmin.tokens = {tokens}", free_port())
 }
 
 impl Rig {
     /// Runs a command with `--json`.
-    async fn ask(&self, line: &str) -> Value {
+    pub async fn ask(&self, line: &str) -> Value {
         let output = tokio::process::Command::from(self.command(&format!("{line} --json"))).output().await.unwrap();
         assert!(
             output.status.success(),

@@ -1,0 +1,88 @@
+use serde_json::json;
+use sqlx::AssertSqlSafe;
+
+use super::{Stripe, subscription_object};
+use crate::{
+    operate::admin,
+    rig::{stripe::*, *},
+};
+
+/// The tables that hold the text anywhere, compressed envelopes included.
+async fn tables_with(rig: &Rig, text: &str) -> Vec<String> {
+    let mut found = Vec::new();
+    for table in rig
+        .sql("select schemaname || '.' || tablename from pg_tables where schemaname like 'hooklatch%' order by 1")
+        .await
+    {
+        let mut has_it = !rig.sql(&format!("select 1 from {table} t where t::text like '%{text}%'")).await.is_empty();
+        if table.ends_with(".payloads") || table.ends_with(".contents") {
+            let select = sqlx::query_scalar::<_, Vec<u8>>(AssertSqlSafe(format!("select envelope from {table}")));
+            let body = |bytes: Vec<u8>| envelope::Envelope::open(bytes.into()).unwrap().payload().unwrap();
+            has_it |= select
+                .fetch_all(&mut rig.connect().await)
+                .await
+                .unwrap()
+                .into_iter()
+                .any(|bytes| String::from_utf8_lossy(&body(bytes)).contains(text));
+        }
+        found.extend(has_it.then_some(table));
+    }
+    found
+}
+
+#[tokio::test]
+async fn case_53_an_erased_person_does_not_come_back_and_nothing_repeats() {
+    let stripe = Stripe::start(None).await;
+    let rig = Rig::new(&[&admin(), &stripe.source(""), ACCESS, CONTACTS, MAIL]).await;
+    let all = rig.serve("all").await;
+    let [paid, mut changed, mut dead, never_pushed] =
+        [("evt_1", "in_1"), ("evt_1", "in_1"), ("evt_2", "in_2"), ("evt_3", "in_3")]
+            .map(|(id, invoice)| invoice_paid(id, invoice));
+    changed["data"]["object"]["amount_paid"] = json!(1);
+    dead["data"]["object"]["customer_email"] = json!("buyer at nowhere");
+    let profile = customer("evt_4", now(), "cus_1", "buyer@example.com");
+    let (active, other) = (
+        subscription("evt_5", "created", now(), "cus_1/sub", "active"),
+        customer("evt_6", now(), "cus_2", "other@example.com"),
+    );
+    rig.in_turn(&all, "mail", &[&paid, &changed, &dead, &profile, &active, &other]).await;
+    rig.settle(&["inbox", "access", "contacts"]).await;
+    rig.succeed("replay --dry-run").await;
+
+    let before = tables_with(&rig, "buyer").await;
+    assert_contains(&before.join(" "), &["inbox.payloads", "contacts.records", "mail.contents"]);
+    assert_eq!(rig.ask("erase --subject cus_1 --dry-run").await["events"], 4);
+    assert_eq!(tables_with(&rig, "buyer").await, before);
+    assert_contains(
+        &rig.succeed("erase --subject cus_1 --yes").await,
+        &["Erased 4 events", "mail: 1 actions reached", "stream's copies expire by"],
+    );
+
+    stripe.has(
+        "/events",
+        [paid.clone(), never_pushed, profile, customer("evt_7", now() - 60, "cus_1", "buyer@example.com")],
+    );
+    stripe.has("/subscriptions", [subscription_object("cus_1/sub", "active")]);
+    rig.succeed("backfill --source billing --since 1h").await;
+    rig.succeed("backfill --source billing --objects").await;
+    all.deliver(&changed).await;
+    rig.succeed("replay --yes").await;
+    rig.settle(&["inbox", "access", "contacts", "mail"]).await;
+    all.stop().await;
+    rig.rewind(&["inbox", "effect-contacts"]).await;
+    let all = rig.serve("all").await;
+    rig.settle(&["inbox", "contacts"]).await;
+
+    for text in ["buyer", "cus_1"] {
+        assert_eq!(tables_with(&rig, text).await, [""; 0], "{text}");
+    }
+    assert_eq!(
+        (rig.subjects().await, rig.sql("select match_value from @contacts.records").await),
+        (vec!["Receipt in_1".into()], vec!["cus_2".into()])
+    );
+    rig.succeed("reconcile --since 1h --until 0s").await;
+
+    // What they do from now on is new.
+    rig.in_turn(&all, "contacts", &[&customer("evt_8", now() + 5, "cus_1", "back@example.com")]).await;
+    assert_eq!(rig.sql("select count(*) from @contacts.records").await, ["2"]);
+}
