@@ -1,6 +1,6 @@
 SHELL := bash
 .DEFAULT_GOAL := help
-.PHONY: help run demo test test-all test-chart bench-admin lint tools build
+.PHONY: help run demo test test-all test-chart bench-admin bench-uploads lint tools build
 
 export HOOKLATCH_TOOLS := $(CURDIR)/.tools
 HOOKLATCH := $(or $(CARGO_TARGET_DIR),target)/debug/hooklatch
@@ -8,7 +8,7 @@ PLAYGROUND := .hooklatch
 STREAM ?= nats
 
 help: ## List these commands
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
 
 run: tools build ## Start hooklatch on private servers, show a short story, and keep serving; also STREAM=kafka, TRACING=1
 	@[ -e $(PLAYGROUND)/hooklatch.toml ] || $(HOOKLATCH) --config $(PLAYGROUND)/hooklatch.toml init >/dev/null
@@ -23,7 +23,7 @@ test: tools ## Run the tests, which start their own servers
 test-all: test test-chart ## Also test on Kafka (Java 17, Maven), in Chromium, with Jaeger, and the chart and examples
 	@scripts/tools.sh .tools kafka python chromium jaeger
 	cargo test --locked --workspace --test it -- --ignored --skip benchmark
-	HOOKLATCH_TEST_STREAM=kafka cargo test --locked --workspace --test it -- --include-ignored core:: streams:: operate::replays operate::traces
+	HOOKLATCH_TEST_STREAM=kafka cargo test --locked --workspace --test it -- --include-ignored core:: streams:: operate::replays operate::traces recovery:: --skip case_51
 
 test-chart: build ## Test the Helm chart on a real Kubernetes API server, and its alerts
 	@scripts/tools.sh .tools python jaeger helm apiserver promtool
@@ -32,6 +32,9 @@ test-chart: build ## Test the Helm chart on a real Kubernetes API server, and it
 
 bench-admin: tools ## Time the admin API on a million events
 	cargo test --locked --workspace --test it -- --ignored --nocapture benchmark_a_million_events
+
+bench-uploads: build ## Measure the memory of ingress under 200 uploads of 25 MiB
+	@scripts/measure-uploads.sh $(HOOKLATCH)
 
 lint: ## Check formatting, and run the linters
 	@scripts/tools.sh .tools rust shellcheck python biome

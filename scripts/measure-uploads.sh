@@ -45,6 +45,6 @@ for secret in secret wrong; do
   done | sort | uniq -c
   peak=$(awk '/VmHWM/ { print int($2 / 1024) }' "/proc/$ingress/status")
   echo "  peak resident memory: $peak MiB"
-  kill $ingress
+  kill $ingress && wait $ingress
   [ "$peak" -lt 512 ]
 done

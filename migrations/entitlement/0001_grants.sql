@@ -13,6 +13,8 @@ create table {schema}.grants (
     active boolean not null,
     -- Price and product IDs.
     items text[] not null,
+    -- The same by line, for a purchase whose lines can be refunded alone. Such a refund has a row under the line's ID.
+    lines jsonb,
     period_start timestamptz,
     period_end timestamptz,
     note text,
@@ -47,8 +49,8 @@ create table {schema}.terms (
 
 -- Each grant under its customer's ID, and under the nearest of: its own subject, its link, its customer's link.
 create view {schema}.holdings as
-select g.tenant, holder.subject, g.grant_id, g.status, g.items, g.note, g.updated_at, expiry.expires_at,
-    g.active and coalesce(now() < expiry.expires_at, true) as active
+select g.tenant, holder.subject, g.grant_id, coalesce(chargeback.status, g.status) as status, kept.items, g.note, g.updated_at, expiry.expires_at,
+    g.active and chargeback.status is null and kept.items <> '{}' and coalesce(now() < expiry.expires_at, true) as active
 from (
     select resource, customer as subject from {schema}.grants where customer is not null
     union
@@ -70,7 +72,23 @@ cross join lateral (
     select least(g.period_end + grace, case when g.status = 'past_due' then g.period_start + past_due_for end) as expires_at
     from {schema}.terms
     limit 1
-) expiry;
+) expiry
+left join lateral (
+    select status from {schema}.grants c
+    where g.lines is not null and c.grant_id = g.grant_id || ' chargeback' and c.tenant = g.tenant and not c.active
+    limit 1
+) chargeback on true
+cross join lateral (
+    -- An item goes when every line that has it is refunded.
+    select array(
+        select item from unnest(g.items) item
+        where (
+            select bool_and(exists (select from {schema}.grants r where r.grant_id = line.key and r.tenant = g.tenant))
+            from jsonb_each(g.lines) line
+            where line.value ? item
+        ) is not true
+    ) as items
+) kept;
 
 -- A null `expires_at` means that the feature does not expire.
 create view {schema}.entitlements as

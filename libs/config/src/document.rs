@@ -57,7 +57,10 @@ impl Document {
             Place { file: file.clone(), line, key: String::new() }.fault(error.message(), "make the line valid TOML")
         };
         let (spanned, errors) = DeTable::parse_recoverable(text);
-        Faults::check(errors.iter().map(syntax).collect())?;
+        // After one error the parser is out of step, and blames lines that are right.
+        Faults::check(
+            errors.iter().min_by_key(|error| error.span().map(|span| span.start)).map(syntax).into_iter().collect(),
+        )?;
         let table = text.parse().map_err(|error| syntax(&error))?;
 
         let mut lines = HashMap::new();

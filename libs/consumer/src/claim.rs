@@ -143,6 +143,7 @@ impl Consumer {
                 messaging.destination.name = name,
                 messaging.consumer.group.name = self.name,
                 messaging.batch.message_count = envelope.is_none().then_some(envelopes.len() as i64),
+                effect = self.name.strip_prefix("effect-"),
                 source = envelope.map(|envelope| envelope.source.as_str()),
                 event.id = envelope.map(|envelope| envelope.event_id.as_str()),
                 "event.type" = envelope.map(|envelope| envelope.event_type.as_str())

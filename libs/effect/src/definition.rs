@@ -84,7 +84,7 @@ impl Definition {
 
         let mut rules: Vec<_> = E::built_in_rules(setup).into_iter().map(Some).collect();
         rules.extend(section.list("rules").iter().map(|rule| Rule::read::<E>(rule, sources)));
-        if rules.is_empty() && !section.has("rules") && !section.has_faults() {
+        if rules.is_empty() && !section.has("rules") && !section.has("sources") && !section.has_faults() {
             section.fault(
                 "rules",
                 "the effect has no rule",

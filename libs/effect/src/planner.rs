@@ -56,6 +56,7 @@ impl<E: Effect> Plan for Planner<E> {
                 revision: rule.revision.clone(),
                 created_at: if envelope.replay.is_some() { now } else { envelope.received().min(now) },
                 due_at: Some(now),
+                failure_key: envelope.replay.as_ref().map(|_| self.dead_letter_key(event_key, rule)),
                 is_replayed: envelope.replay.is_some(),
                 content: Content { trace: trace(envelope), ..Content::default() },
                 ..stored::Action::default()

@@ -41,7 +41,12 @@ impl Draft {
 
     /// An ID for a provider that sends it in a header. Sending one file twice is then a duplicate, as for the others.
     pub(crate) fn body_id(&self) -> String {
-        envelope::KeyBuilder::new("draft").part(&self.request.body).finish().to_string()
+        let types = ["x-shopify-topic", "shopify-topic", "x-github-event", "x-webhook-event-type"];
+        let types = types.into_iter().filter_map(|name| self.request.header(name));
+        types
+            .fold(envelope::KeyBuilder::new("draft").part(&self.request.body), |key, name| key.part(name))
+            .finish()
+            .to_string()
     }
 
     pub(crate) fn url(&self) -> String {

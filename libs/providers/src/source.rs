@@ -97,6 +97,10 @@ impl Source {
         Duration::from_secs(days * 86_400)
     }
 
+    pub fn lists_accounts(&self) -> bool {
+        self.accounts.is_some()
+    }
+
     /// The URL that the provider signs, without a query, if it signs one.
     pub fn signed_url(&self) -> Option<&str> {
         self.public_url.split('?').next().filter(|_| self.provider.signs_url())

@@ -1,5 +1,4 @@
 use std::{
-    collections::HashSet,
     ops::Range,
     sync::{Arc, LazyLock},
 };
@@ -7,7 +6,7 @@ use std::{
 use config::Section;
 use minijinja::{Environment, ErrorKind, UndefinedBehavior, Value, value::ValueKind};
 
-use crate::{Context, filters, payload};
+use crate::{Context, filters, payload, source};
 
 /// The variables of a rule, and those of a source's `identity`.
 pub(crate) const OF_EVENT: &[&str] = &["body", "event"];
@@ -24,6 +23,7 @@ pub(crate) fn environment() -> Environment<'static> {
     environment.set_fuel(Some(1_000_000));
     environment.add_test("none", |value: &Value| value.is_none() || value.is_undefined());
     environment.add_filter("money", filters::money);
+    environment.add_filter("comparable", source::comparable);
     environment.add_filter("date", filters::date);
     environment
 }
@@ -88,11 +88,18 @@ impl Expression {
     fn compile(section: &Section, key: &str, source: String, variables: &[&str]) -> Option<Self> {
         let what = format!("`{key}` ({source})");
         let fix = "write an expression such as \"body.data.object.id\", without {{ }}";
-        let compiled = EXPRESSIONS.compile_expression_owned(source.clone());
+        let fault = |(problem, fix)| section.fault(key, problem, fix);
+        let compiled =
+            EXPRESSIONS.compile_expression_owned(source::prepare(&EXPRESSIONS, &source, true).map_err(fault).ok()?);
         let compiled = compiled.map_err(|error| section.fault(key, failure("not an expression", &error), fix)).ok()?;
-        unknown_variable(compiled.undeclared_variables(false), variables)
-            .map_err(|(problem, fix)| section.fault(key, problem, fix))
-            .ok()?;
+        source::check_variables(&EXPRESSIONS, compiled.undeclared_variables(true), variables).map_err(fault).ok()?;
+        if ["once_per", "event_id"].contains(&key) && compiled.undeclared_variables(false).is_empty() {
+            section.fault(
+                key,
+                "it is the same for every event, so only the first would count",
+                "remove the inner quotes",
+            );
+        }
         Some(Self { what, source, compiled: Arc::new(compiled) })
     }
 
@@ -188,17 +195,6 @@ fn identifier(value: &Value) -> Result<String, &'static str> {
 /// The identifier of a list. Escaped, so that ["a:b", "c"] and ["a", "b:c"] differ.
 pub fn join_identifier(parts: &[String]) -> String {
     Vec::from_iter(parts.iter().map(|part| part.replace('\\', "\\\\").replace(':', "\\:"))).join(":")
-}
-
-/// A misspelt variable in `when` would otherwise be false for every event, and nobody would know.
-/// The error is a problem and its fix.
-pub(crate) fn unknown_variable(used: HashSet<String>, variables: &[&str]) -> Result<(), (String, String)> {
-    let known = |name: &str| variables.contains(&name) || EXPRESSIONS.globals().any(|(global, _)| global == name);
-    let Some(unknown) = used.into_iter().filter(|name| !known(name)).min() else { return Ok(()) };
-    Err((
-        format!("`{unknown}` is not a variable"),
-        format!("start from `{}`; put fixed text in single quotes", variables.join("` or `")),
-    ))
 }
 
 /// A value as JSON. An integer past 64 bits becomes a string, so that it keeps every digit.

@@ -5,6 +5,7 @@ mod engine;
 mod filters;
 mod matcher;
 mod payload;
+mod source;
 mod template;
 
 pub use context::{Context, Facts};

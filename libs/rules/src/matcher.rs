@@ -14,6 +14,13 @@ impl Matcher {
     pub fn read(rule: &Section) -> Option<Self> {
         let when = Expression::optional(rule, "when");
         let types: Vec<String> = rule.required("types", r#"["invoice.paid"]"#)?;
+        if types.iter().any(|glob| glob.contains(',') || glob.trim() != glob) {
+            rule.fault(
+                "types",
+                "a type has a comma, or a space at an end",
+                r#"write each in its own quotes: ["a", "b"]"#,
+            );
+        }
         Some(Self { when, ..Self::of_types(&types) })
     }
 

@@ -1,12 +1,13 @@
 use std::io;
 
 use config::Section;
-use minijinja::{AutoEscape, Environment, ErrorKind, Output, State, Value};
+use minijinja::{AutoEscape, Environment, ErrorKind, Output, State, Value, value::ValueKind};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::{
     Context, Error,
-    engine::{OF_EVENT, environment, failure, unknown_variable},
+    engine::{OF_EVENT, environment, failure},
+    source,
 };
 
 const MAX_OUTPUT: usize = 1 << 20;
@@ -14,7 +15,8 @@ const MAX_OUTPUT: usize = 1 << 20;
 /// All but the characters that mean nothing in any part of a URL or form.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
-/// Encloses each printed value in a JSON template. JSON has no raw control characters, so no value can hold one.
+/// Stands for an empty value in a path, and encloses each printed value in a JSON template.
+/// JSON has no raw control characters, so no value can hold one.
 const MARK: char = '\u{1}';
 
 /// What a template's output is, and so how values are escaped in it.
@@ -24,8 +26,10 @@ pub enum Escape {
     Html,
     /// Inside quotes a value is escaped text; outside, it is printed as JSON.
     Json,
-    /// A URL or a form.
+    /// A query or a form.
     Url,
+    /// The same, where an empty value before the `?` is an error: `/users/` is not one user.
+    Path,
 }
 
 /// A MiniJinja template, such as `Hello {{ body.data.object.name }}`.
@@ -55,12 +59,17 @@ impl Template {
         environment.set_auto_escape_callback(move |_| match escape {
             Escape::Text => AutoEscape::None,
             Escape::Html => AutoEscape::Html,
-            Escape::Json | Escape::Url => AutoEscape::Custom("hooklatch".into()),
+            Escape::Json | Escape::Url | Escape::Path => AutoEscape::Custom("hooklatch".into()),
         });
         environment.set_formatter(move |out, state, value| print(escape, out, state, value));
         let syntax = |error| (failure("not a template", &error).0, "correct its MiniJinja syntax".to_owned());
-        environment.add_template_owned("", source).map_err(syntax)?;
-        unknown_variable(environment.get_template("").map_err(syntax)?.undeclared_variables(false), variables)?;
+        let prepared = source::prepare(&environment, &source, false)?;
+        environment.add_template_owned("", prepared).map_err(syntax)?;
+        source::check_variables(
+            &environment,
+            environment.get_template("").map_err(syntax)?.undeclared_variables(true),
+            variables,
+        )?;
         Ok(Self { what: format!("`{key}`"), escape, environment })
     }
 
@@ -75,8 +84,13 @@ impl Template {
             },
         )?;
         let text = String::from_utf8_lossy(&output.0).into_owned();
-        if self.escape != Escape::Json {
-            return Ok(text);
+        match self.escape {
+            Escape::Json => {}
+            Escape::Path if text.split('?').next().is_some_and(|path| path.contains(MARK)) => {
+                return Err(Error(format!("{}: a value in the path is empty", self.what)));
+            }
+            Escape::Path => return Ok(text.replace(MARK, "")),
+            _ => return Ok(text),
         }
         let text = place_json(&text);
         json::Json::parse(text.as_bytes()).map_err(|error| Error(format!("{}: {error}", self.what)))?;
@@ -92,7 +106,7 @@ fn print(escape: Escape, out: &mut Output, state: &mut State, value: &Value) -> 
         // What is left undefined here is an `if` without an `else`.
         _ if value.is_undefined() => Ok(()),
         // A macro's output, which is escaped already. `tojson` gives such a value too, and it has quotes of its own.
-        _ if value.is_safe() && (escape == Escape::Url || value.to_string().contains(MARK)) => {
+        _ if value.is_safe() && (escape != Escape::Json || value.to_string().contains(MARK)) => {
             Ok(write!(out, "{value}")?)
         }
         Escape::Json if value.is_safe() => Ok(write!(out, "{MARK}{value}{MARK}")?),
@@ -102,8 +116,10 @@ fn print(escape: Escape, out: &mut Output, state: &mut State, value: &Value) -> 
             serde_json::to_string(value).map_err(|error| invalid(&error.to_string()))?
         )?),
         // No encoding keeps these from being read as steps in a path.
-        Escape::Url if matches!(value.as_str(), Some("." | "..")) => Err(invalid("a value is only dots")),
-        Escape::Url => Ok(write!(out, "{}", utf8_percent_encode(&value.to_string(), RESERVED))?),
+        _ if matches!(value.as_str(), Some("." | "..")) => Err(invalid("a value is only dots")),
+        Escape::Path if value.as_str() == Some("") => Ok(write!(out, "{MARK}")?),
+        _ if value.kind() == ValueKind::Bool => Ok(write!(out, "{}", value.is_true())?),
+        _ => Ok(write!(out, "{}", utf8_percent_encode(&value.to_string(), RESERVED))?),
     }
 }
 

@@ -153,3 +153,41 @@ fn a_templates_work_and_output_are_bounded() {
     );
     assert!(render("{% for a in range(9999) %}{{ 'x' * 999 }}{% endfor %}").unwrap_err().contains("1 MiB"));
 }
+
+#[test]
+fn numbers_in_text_are_compared_as_numbers_and_null_not_at_all() {
+    let is_true = |source| expression(source).is_true(&context());
+    for source in [
+        "'409.94' < 100000 and not '0' > 0",
+        "1000 < '1505' <= body.amount",
+        "(body.lines | length) + 1 > ('2' if 3 > 1 else 9)",
+        "[2 >= '10'][0] == false",
+        "'2026-02-01' > '2026-01-31'",
+        "body.id > '9007199254740992'",
+    ] {
+        assert!(is_true(source).unwrap(), "{source}");
+    }
+    assert!(["body.none < 5", "5 > body.empty", "body.nope > 0"].into_iter().all(|source| is_true(source).is_err()));
+    assert_eq!(render("é < {% if '0' > 0 -%} a {%- else %}{{ 2 > '1' and 'b' }}{% endif %}").unwrap(), "é < b");
+}
+
+#[test]
+fn what_could_never_work_is_a_fault() {
+    for (line, problem) in [
+        ("when = 'event.acount'", "`event` has no `acount`"),
+        ("when = 'body.id | monye'", "`monye` is not a filter"),
+        ("once_per = \"'body.id'\"", "the same for every event"),
+        ("types = ['a, b']", "a type has a comma"),
+    ] {
+        let document = Document::parse(Path::new("test"), line).unwrap();
+        Expression::optional(&document.root(), "once_per");
+        Matcher::read(&document.root());
+        assert!(document.finish(Some(())).unwrap_err().to_string().contains(problem), "{line}");
+    }
+}
+
+#[test]
+fn an_empty_value_does_not_address_the_collection() {
+    assert!(render_as(Escape::Path, "/users/{{ body.x }}", "").is_err());
+    assert_eq!(render_as(Escape::Path, "/users?q={{ body.x }}&all={{ true }}", "").unwrap(), "/users?q=&all=true");
+}

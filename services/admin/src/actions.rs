@@ -203,6 +203,15 @@ async fn resolve_actions(
         ..Resolved::default()
     };
     found.retain(|action| objection(*decision, action).map(|why| resolved.refused.push((action.key, why))).is_none());
+    let is_planned_again = |action: &&stored::Action| {
+        *decision == Decision::Replan || (*decision == Decision::Redo && action.state.is_finished())
+    };
+    for action in Vec::from_iter(found.iter().filter(is_planned_again)) {
+        if !replays::ensure_event(&admin, &mut tx, action).await? {
+            resolved.refused.push((action.key, "its event's payload has expired or was erased".into()));
+        }
+    }
+    found.retain(|action| resolved.refused.iter().all(|(key, _)| *key != action.key));
     resolved.changed = ledger::column(&found, |action| action.key);
     if found.is_empty() {
         return Ok(Json(resolved));
@@ -242,8 +251,8 @@ async fn resolve_actions(
     journal::add_decision(&mut tx, &actor, word.as_str().unwrap_or_default(), &resolved.changed, note).await?;
 
     if !to_plan.is_empty() {
-        let (event_keys, keys) = to_plan.into_iter().unzip();
-        let redo = if *decision == Decision::Redo { keys } else { Vec::new() };
+        let (event_keys, only): (_, Vec<_>) = to_plan.into_iter().unzip();
+        let redo = if *decision == Decision::Redo { only.clone() } else { Vec::new() };
         let request = replays::Request {
             effects: vec![resolution.effect.clone()],
             event_keys,
@@ -252,9 +261,15 @@ async fn resolve_actions(
         };
         let mut inbox = admin.inbox.begin().await?;
         resolved.replay = Some(
-            replays::create(&admin, &mut inbox, &actor, request, replays::Powers { redo, replaces_version: false })
-                .await?
-                .id,
+            replays::create(
+                &admin,
+                &mut inbox,
+                &actor,
+                request,
+                replays::Powers { redo, only, replaces_version: false },
+            )
+            .await?
+            .id,
         );
         inbox.commit().await?;
     }

@@ -171,7 +171,7 @@ async fn resolve_quarantine(
                 &mut tx,
                 &actor,
                 request,
-                replays::Powers { replaces_version: true, redo: Vec::new() },
+                replays::Powers { replaces_version: true, ..Default::default() },
             )
             .await?
             .id,

@@ -15,6 +15,9 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{Admin, Effect, Result, State, auth::Viewer, error::promptly, query::At};
 
+/// The same as the alert's.
+const LAG_LIMIT: Duration = Duration::from_secs(15 * 60);
+
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Status {
     pub since: At,
@@ -23,7 +26,7 @@ pub struct Status {
     pub sources: Vec<Source>,
     pub inbox: Consumer,
     pub effects: Vec<Consumer>,
-    /// Whether anything is down, paused, lost, or waiting for a person.
+    /// Whether anything is down, far behind, silent, paused, lost, or waiting for a person.
     pub needs_attention: bool,
 }
 
@@ -106,6 +109,7 @@ async fn status(_: Viewer, admin: State, Query(window): Query<Window>) -> Result
         needs_person
             || consumer.unreachable.is_some()
             || consumer.lag_messages.is_none()
+            || consumer.lag_since.is_some_and(|since| since.time() < Timestamp::now() - LAG_LIMIT)
             || !consumer.pauses.is_empty()
             || !consumer.gaps.is_empty()
     };

@@ -1,6 +1,6 @@
 //! What an event changes, in terms that no longer depend on its provider.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use effect::{
     Action, Event, PlanError, Section,
@@ -27,6 +27,8 @@ pub(crate) struct Grant {
     pub status: String,
     pub active: bool,
     pub items: Vec<String>,
+    /// The `items` of each line that can be refunded alone, by the line's ID.
+    pub lines: Option<BTreeMap<String, Vec<String>>>,
     pub period_start: Option<Timestamp>,
     pub period_end: Option<Timestamp>,
     pub note: Option<String>,
@@ -43,8 +45,10 @@ pub(crate) struct Link {
 /// The names under which the user puts things in Stripe's `metadata` or Paddle's `custom_data`.
 #[derive(Clone)]
 pub(crate) struct Metadata {
-    subject: Option<String>,
-    item: String,
+    pub subject: Option<String>,
+    pub item: String,
+    /// A connected account chooses its own product IDs and metadata, so it could otherwise name the platform's.
+    pub trusts_accounts: bool,
 }
 
 impl Metadata {
@@ -52,6 +56,7 @@ impl Metadata {
         Self {
             subject: effect.optional("subject_metadata"),
             item: effect.optional("item_metadata").unwrap_or_else(|| "price".into()),
+            trusts_accounts: false,
         }
     }
 
@@ -72,7 +77,7 @@ impl Metadata {
 
 impl fmt::Display for Metadata {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}, {}", self.subject.as_deref().unwrap_or_default(), self.item)
+        write!(f, "{}, {}, {}", self.subject.as_deref().unwrap_or_default(), self.item, self.trusts_accounts)
     }
 }
 

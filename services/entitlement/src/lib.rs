@@ -93,6 +93,7 @@ impl Effect for Entitlement {
                     &[]
                 }
             };
+            let metadata = Metadata { trusts_accounts: source.lists_accounts(), ..metadata.clone() };
             let rule = |(name, types, read): &BuiltIn| {
                 Rule::built_in(name, source.clone(), types, (*read, metadata.clone()), &metadata.to_string())
             };
@@ -102,7 +103,7 @@ impl Effect for Entitlement {
     }
 
     fn plan((read, metadata): &Self::Rule, event: &Event) -> Result<Vec<Action<Change>>, PlanError> {
-        read(event, metadata)
+        if event.account.is_none() || metadata.trusts_accounts { read(event, metadata) } else { Ok(Vec::new()) }
     }
 }
 

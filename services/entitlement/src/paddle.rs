@@ -1,3 +1,5 @@
+use std::collections::{BTreeMap, BTreeSet};
+
 use effect::{Action, Event, PlanError, json::Json};
 
 use crate::{
@@ -38,19 +40,44 @@ fn subscription(event: &Event, names: &Metadata) -> Result<Vec<Action<Change>>, 
 /// A subscription's payments are transactions too, but what recurs must end with its subscription.
 fn purchase(event: &Event, names: &Metadata) -> Result<Vec<Action<Change>>, PlanError> {
     let grant = grant(event, names, |price| price.get("billing_cycle").get("interval").as_id().is_none())?;
-    Ok(Vec::from_iter((!grant.items.is_empty()).then(|| Grant { active: true, ..grant }.into_action(false))))
+    let mut lines = BTreeMap::new();
+    event.body.get("data").get("details").get("line_items").for_each_element(|line| {
+        let [id, price, product] = line.pick(["id", "price_id", "product"]);
+        let items = Vec::from_iter([price, product.get("id")].into_iter().filter_map(Json::as_id));
+        lines.extend(id.as_id().map(|id| (id, items)));
+    });
+    let grant = Grant { active: true, lines: Some(lines), ..grant };
+    Ok(Vec::from_iter((!grant.items.is_empty()).then(|| grant.into_action(false))))
 }
 
+/// A line's refund and a chargeback are grants of their own, with no holder, since either can come before the purchase.
+/// The view `holdings` applies them to it.
 fn refund(event: &Event, _: &Metadata) -> Result<Vec<Action<Change>>, PlanError> {
-    let [action, status, extent, transaction, items] =
-        event.body.get("data").pick(["action", "status", "type", "transaction_id", "items"]);
-    let is = |value: Json, text| value.as_id().as_deref() == Some(text);
-    // Older payloads say "full" only of each item.
-    let mut is_full = !is(extent, "partial");
-    items.for_each_element(|item| is_full &= is(extent, "full") || is(item.get("type"), "full"));
-    Ok(match is_full && is(status, "approved") {
-        true if is(action, "refund") => Grant::revoked(event, transaction.as_id(), "refunded"),
-        true if is(action, "chargeback") => Grant::revoked(event, transaction.as_id(), "charged_back"),
+    let [action, status, extent, transaction] =
+        event.body.get("data").pick(["action", "status", "type", "transaction_id"]).map(Json::as_id);
+    let mut lines = Vec::new();
+    event
+        .body
+        .get("data")
+        .get("items")
+        .for_each_element(|item| lines.push(item.pick(["item_id", "type"]).map(Json::as_id)));
+    let is_full = |extent: &Option<String>| extent.as_deref() == Some("full");
+    let chargeback = |status, active| {
+        let grant = |id| Grant { active, ..Grant::new(event, format!("{id} chargeback"), status) };
+        Vec::from_iter(transaction.as_ref().map(|id| grant(id).into_action(false)))
+    };
+    Ok(match (action.as_deref().unwrap_or_default(), status.as_deref().unwrap_or_default()) {
+        ("refund", "approved") if is_full(&extent) => Grant::revoked(event, transaction, "refunded"),
+        // A refund by items is "partial", even if it is of all of them.
+        ("refund", "approved") => {
+            let ids =
+                BTreeSet::from_iter(lines.into_iter().filter(|[_, extent]| is_full(extent)).filter_map(|[id, _]| id));
+            ids.into_iter().map(|id| Grant::new(event, id.clone(), "refunded").into_action(true).item(id)).collect()
+        }
+        ("chargeback", "approved") if is_full(&extent) || lines.iter().all(|[_, extent]| is_full(extent)) => {
+            chargeback("charged_back", false)
+        }
+        ("chargeback", "reversed") | ("chargeback_reverse", "approved") => chargeback("reversed", true),
         _ => Vec::new(),
     })
 }

@@ -17,7 +17,7 @@ pub(crate) struct Shape {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Call {
     pub method: String,
-    path: String,
+    pub path: String,
     pub content_type: String,
     pub body: String,
 }
@@ -32,7 +32,7 @@ impl Shape {
         let method = rule.choice("method", &["POST", "PUT", "PATCH", "DELETE"].map(|method| (method, method)));
         Some(Self {
             method: method.unwrap_or("POST"),
-            path: Template::optional(rule, "path", Escape::Url),
+            path: Template::optional(rule, "path", Escape::Path),
             body: json.or(form),
         })
     }

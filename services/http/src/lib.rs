@@ -95,7 +95,12 @@ impl Remote for Http {
             request = request.header("webhook-signature", secret.sign(&id, time, call.body.as_bytes()));
         }
         let answer = http::send(request.headers(client.headers.clone()).body(call.body.clone())).await;
-        answer.map_or_else(|outcome| outcome, |answer| client.manner.judge(&answer))
+        match answer {
+            // What is gone is one thing at the receiver, not the receiver.
+            Ok(answer) if answer.status == 410 && !call.path.is_empty() => Outcome::Rejected(answer.describe()),
+            Ok(answer) => client.manner.judge(&answer),
+            Err(outcome) => outcome,
+        }
     }
 }
 

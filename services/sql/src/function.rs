@@ -65,11 +65,13 @@ fn convert(index: usize, kind: &str) -> String {
     let (json, text) = (format!("nullif(params -> {index}, 'null')"), format!("(params ->> {index})"));
     match kind {
         "json" | "jsonb" => format!("{json}::{kind}"),
-        // Providers give times as Unix seconds, or as text with an offset. A type without a zone gets UTC.
+        // Providers give times as Unix seconds or milliseconds, or as text with an offset. A type without a zone gets UTC.
         "timestamp with time zone" | "timestamp without time zone" | "date" => {
             let zone = if kind == "timestamp with time zone" { "" } else { " at time zone 'UTC'" };
             format!(
-                "case when jsonb_typeof({json}) = 'number' then (to_timestamp({text}::float8){zone})::{kind} \
+                "case when {text} ~ '^[0-9]{{12,}}$' then (to_timestamp({text}::float8 / 1000){zone})::{kind} \
+                 when jsonb_typeof({json}) = 'number' or {text} ~ '^[0-9]{{9,}}([.][0-9]+)?$' \
+                 then (to_timestamp({text}::float8){zone})::{kind} \
                  when {text} ~ ':.*([Zz]|[+-][0-9:]+)$' then ({text}::timestamptz{zone})::{kind} else {text}::{kind} end"
             )
         }

@@ -84,7 +84,9 @@ impl Claim for Claimer {
         for receipts in groups.into_values() {
             let events: HashMap<_, _> = receipts.iter().map(|receipt| (receipt.event.key(), receipt.event)).collect();
             let mut new = match &receipts[0].event.replay {
-                Some(replay) => replays::claim(&self.runtime, tx, replay, receipts).await?,
+                Some(replay) => {
+                    replays::claim(&self.runtime, tx, replay, receipts, now - self.retention.history).await?
+                }
                 None => new_actions(tx, receipts, &mut claimed.outcomes, now).await?,
             };
             self.start(tx, &mut new, now).await?;

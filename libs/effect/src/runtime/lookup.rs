@@ -38,7 +38,7 @@ impl Settings {
                 .ok()
                 .filter(|_| fixed.matches('/').count() > 2)
                 .ok_or("write a URL whose host has no template in it")?;
-            Template::compile("lookup.url", text.to_owned(), Escape::Url, &["action"])
+            Template::compile("lookup.url", text.to_owned(), Escape::Path, &["action"])
                 .map(Arc::new)
                 .map_err(|(_, fix)| fix)
         });

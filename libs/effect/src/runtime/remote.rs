@@ -156,7 +156,10 @@ impl Worker {
         let (retries, now) = (self.runtime.retries, Timestamp::now());
         for (key, outcome) in outcomes {
             let Some(mut action) = self.running.remove(&key) else { continue };
-            let outcome = self.breaker.observe(key, action.attempts + 1, is_probe, outcome, Instant::now());
+            // A probe is free, but not for an action that has itself been failing for all of `retry_for`.
+            let is_spent = action.first_attempt_at.is_some_and(|first| now >= first + retries.policy.retry_for);
+            let observed = self.breaker.observe(key, action.attempts + 1, is_probe, outcome.clone(), Instant::now());
+            let outcome = if is_spent { outcome } else { observed };
             action.settle(outcome, retries.policy, retries.backoff(action.attempts), now);
             self.ended.push(action);
         }
@@ -229,7 +232,10 @@ impl Worker {
         if pauses::is_held_by_operator(&mut tx).await? {
             return Ok(POLL);
         }
-        let mut due = actions::due(&mut tx, State::Pending, limit, now).await?;
+        let mut due = if is_probe { actions::untried(&mut tx, now).await? } else { Vec::new() };
+        if due.is_empty() {
+            due = actions::due(&mut tx, State::Pending, limit, now).await?;
+        }
         // After a stall, an action can be pending again while this worker's call for it is still out.
         due.retain(|action| !self.running.contains_key(&action.key));
         if due.is_empty() {

@@ -76,6 +76,8 @@ pub struct Action {
     pub destination_id: Option<String>,
     pub change: Option<Value>,
 
+    /// In a replay: the key of the dead letter that its rule makes of its event when planning fails.
+    pub failure_key: Option<Key>,
     /// The lease that the stored row must still have for this copy to be written.
     pub fence: Option<Uuid>,
     /// The stored row's state, if there is a row.
@@ -120,7 +122,23 @@ pub struct Policy {
     pub retry_for: Duration,
 }
 
+/// How the reason begins when a replay has dismissed an action. A person's begins with a name and a colon.
+const WITHDRAWN: &str = "withdrawn by";
+
 impl Action {
+    /// Closes an action that the rules no longer ask for. Unlike a person's dismissal, a later replay can undo this.
+    pub fn withdraw(&mut self, replay: Uuid, now: Timestamp) {
+        self.stop(
+            State::Dismissed,
+            Some(format!("{WITHDRAWN} the replay {replay}, which planned its event again without it")),
+            now,
+        );
+    }
+
+    pub fn is_withdrawn(&self) -> bool {
+        self.state == State::Dismissed && self.reason.as_ref().is_some_and(|reason| reason.starts_with(WITHDRAWN))
+    }
+
     /// The idempotency key for the destination, which must not take a deliberate repeat for an accident.
     pub fn attempt_key(&self) -> Key {
         if self.redone == 0 {

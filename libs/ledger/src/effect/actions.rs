@@ -71,6 +71,13 @@ pub async fn due(tx: &mut Transaction, state: State, limit: usize, now: Timestam
     Ok(query.bind(state).bind(Time(now)).bind(limit as i64).fetch_all(&mut **tx).await?)
 }
 
+/// Locks the newest action that nothing has been tried with. As a probe, it is not behind those that caused the pause.
+pub async fn untried(tx: &mut Transaction, now: Timestamp) -> Result<Vec<Action>, Error> {
+    let query = tx
+        .query_as(concat!(include_str!("../../sql/actions_select.sql"), include_str!("../../sql/actions_untried.sql")));
+    Ok(query.bind(Time(now)).fetch_all(&mut **tx).await?)
+}
+
 /// Locks one action, waiting for it if need be.
 pub async fn lock(tx: &mut Transaction, key: Key) -> Result<Option<Action>, Error> {
     Ok(lock_many(tx, &[key], &[]).await?.pop())
@@ -81,6 +88,12 @@ pub async fn lock_many(tx: &mut Transaction, keys: &[Key], events: &[Key]) -> Re
     let query =
         tx.query_as(concat!(include_str!("../../sql/actions_select.sql"), include_str!("../../sql/actions_lock.sql")));
     Ok(query.bind(keys).bind(events).fetch_all(&mut **tx).await?)
+}
+
+/// Every action that these events have or share, without locks: each event, and the action's key and rule, and
+/// whether it is the event's own and unfinished.
+pub async fn of_events(tx: &mut Transaction, events: &[Key]) -> Result<Vec<(Key, Key, String, bool)>, Error> {
+    Ok(tx.query_as(include_str!("../../sql/actions_of_events.sql")).bind(events).fetch_all(&mut **tx).await?)
 }
 
 /// Makes way for actions that replace these, in the same transaction. Their attempts stay.
@@ -256,6 +269,7 @@ impl FromRow<'_, PgRow> for Action {
             destination_id: row.try_get("destination_id")?,
             change: row.try_get("change")?,
             fence: row.try_get("lease")?,
+            failure_key: None,
             ended: None,
             earlier: None,
             was: row.try_get("state")?,

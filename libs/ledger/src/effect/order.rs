@@ -196,8 +196,17 @@ impl Head {
             return undoes
                 .then(|| format!("it undoes the event {other}, but a newer event was set aside before it came"));
         }
+        // No version number is as large as a time in nanoseconds, so it would lose to that for ever.
+        if claim.role != Role::Terminal && self.position > 10_i64.pow(17) && claim.position < 10_i64.pow(15) {
+            return Some(format!(
+                "its position is a number, but that of the event {other} is a time; was `position` changed?"
+            ));
+        }
         let is_level = claim.role != Role::Terminal && self.rank() == claim.rank();
-        (is_level && self.state != state).then(|| format!("the event {other} has the same position and another state"))
+        (is_level && self.state != state).then(|| match *other == claim.event_id {
+            true => "another rule has the same `resource` for this event; give each its own, such as ['search', event.object_id]".into(),
+            false => format!("the event {other} has the same position and another state"),
+        })
     }
 
     fn yields_to(&self, claim: &Claim) -> bool {

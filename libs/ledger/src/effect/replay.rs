@@ -32,6 +32,7 @@ impl Verdict {
     pub fn of(planned: &Action, stored: Option<&Action>, is_spent: bool, is_redo: bool) -> Self {
         let Some(stored) = stored else { return if is_spent { Self::Finished } else { Self::Added } };
         match stored.state {
+            _ if stored.is_withdrawn() => Self::Replaced,
             State::Done | State::Dismissed if is_redo => Self::Redone,
             state if state.is_finished() => Self::Finished,
             State::Running => Self::Underway,

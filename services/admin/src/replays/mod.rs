@@ -45,6 +45,7 @@ pub struct Request {
 pub(crate) struct Powers {
     pub replaces_version: bool,
     pub redo: Vec<Uuid>,
+    pub only: Vec<Uuid>,
 }
 
 #[derive(Serialize, Deserialize, sqlx::FromRow, ToSchema)]
@@ -140,6 +141,23 @@ pub(crate) async fn create(
         request,
         progress,
     })
+}
+
+/// Whether the action's event can be replayed. One that the inbox has pruned is put back from an unfinished action.
+pub(crate) async fn ensure_event(
+    admin: &Admin,
+    effect: &mut Transaction,
+    action: &ledger::effect::Action,
+) -> Result<bool> {
+    let mut inbox = admin.inbox.begin().await?;
+    if let Some(envelope) = ledger::effect::actions::envelope(effect, action.key).await? {
+        ledger::inbox::claim(&mut inbox, &[&envelope]).await?;
+        return Ok(inbox.commit().await.map(|()| true)?);
+    }
+    let is_stored = inbox.query_scalar(
+        "select exists (select from {schema}.events e join {schema}.payloads p on p.delivery_id = coalesce(accepted_id, e.delivery_id) where event_key = $1)",
+    );
+    Ok(is_stored.bind(action.event_key).fetch_one(&mut *inbox).await?)
 }
 
 /// Start a replay, or its preview

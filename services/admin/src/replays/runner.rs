@@ -175,6 +175,7 @@ async fn send_page(
         effects: effects.iter().filter(|_| !request.effects.is_empty()).map(|effect| effect.name.key.clone()).collect(),
         dry_run: request.dry_run,
         replaces_version: place.powers.replaces_version,
+        only: place.powers.only.iter().map(bytes).collect(),
         redo: place.powers.redo.iter().map(bytes).collect(),
     };
     let mut page = Page {

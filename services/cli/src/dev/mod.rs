@@ -106,7 +106,7 @@ async fn prepare(
 fn greet(path: &Path, data: &Path, settings: &Settings, addresses: &Addresses, servers: &Servers, access: &DevAccess) {
     let hook =
         |name: &str| addresses.ingress.map(|address| format!("{}hooks/{name}", local_url(address))).unwrap_or_default();
-    let sources = || settings.shared.sources.iter();
+    let sources = || settings.shared.sources.iter().filter(|source| source.scope.provider != "poll");
 
     println!("\nhooklatch is running. Ctrl-C stops it; its data stays in {}.\n", data.display());
     println!("  {:<10} {}#token={}", "Console", access.url, access.token);

@@ -141,7 +141,11 @@ impl Resolve {
     }
 
     async fn find(&self, client: &Client) -> anyhow::Result<Vec<Action>> {
-        let by_key = |key: &Key| Filter { key: Some(*key), state: Some("all".into()), ..self.which.clone().into() };
+        let by_key = |key: &Key| Filter {
+            key: Some(*key),
+            state: self.which.state.clone().or(Some("all".into())),
+            ..self.which.clone().into()
+        };
         let by_options = self.actions.is_empty().then(|| Filter { limit: Some(500), ..self.which.clone().into() });
         let mut actions = Vec::new();
         for mut filter in self.actions.iter().map(by_key).chain(by_options) {

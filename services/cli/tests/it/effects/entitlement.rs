@@ -158,7 +158,10 @@ async fn paddle_subscriptions_purchases_and_refunds() {
     let mut purchase = renewal.clone();
     (purchase["id"], purchase["items"]) =
         (json!("txn_1"), json!([{ "price": { "id": "price_team", "billing_cycle": null } }]));
-    let refund = |status, extent| json!({ "action": "refund", "status": status, "transaction_id": "txn_1", "items": [{ "type": extent }] });
+    purchase["items"].as_array_mut().unwrap().push(json!({ "price": { "id": "price_pro" } }));
+    purchase["details"] = json!({ "line_items": [{ "id": "line_1", "price_id": "price_team" }, { "id": "line_2", "price_id": "price_pro" }] });
+    let adjust = |action, status, line, extent| json!({ "action": action, "status": status, "type": "partial", "transaction_id": "txn_1", "items": [{ "item_id": line, "type": extent }] });
+    let refund = |status, extent| adjust("refund", status, "line_1", extent);
 
     assert_eq!(after("evt_1", "subscription.activated", 2, paddle_subscription("active")).await, ["pro"]);
     assert_eq!(after("evt_2", "subscription.paused", 1, paddle_subscription("paused")).await, ["pro"]);
@@ -167,5 +170,25 @@ async fn paddle_subscriptions_purchases_and_refunds() {
     assert_eq!(after("evt_5", "transaction.completed", 5, purchase).await, ["pro", "team"]);
     assert_eq!(after("evt_6", "adjustment.created", 6, refund("pending_approval", "full")).await, ["pro", "team"]);
     assert_eq!(after("evt_7", "adjustment.updated", 7, refund("approved", "partial")).await, ["pro", "team"]);
-    assert_eq!(after("evt_8", "adjustment.updated", 8, refund("approved", "full")).await, NONE);
+    assert_eq!(after("evt_8", "adjustment.updated", 8, refund("approved", "full")).await, ["pro"]);
+    for (id, microsecond, action, features) in [
+        ("evt_9", 9, "chargeback", &[][..]),
+        ("evt_10", 10, "chargeback_reverse", &["pro"]),
+        ("evt_11", 11, "refund", &[]),
+    ] {
+        assert_eq!(
+            after(id, "adjustment.created", microsecond, adjust(action, "approved", "line_2", "full")).await,
+            features
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_connected_account_grants_nothing_unless_it_is_listed() {
+    let rig = Rig::new(&[BILLING, ACCESS]).await;
+    let all = rig.serve("all").await;
+    let mut event = subscription("evt_1", "created", now(), "cus_1/sub", "active");
+    event["account"] = json!("acct_other");
+    rig.in_turn(&all, "access", &[&event]).await;
+    assert_eq!(all.features("billing", "cus_1").await, NONE);
 }

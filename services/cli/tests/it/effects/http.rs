@@ -221,3 +221,23 @@ async fn any_rule_can_order_a_resource_with_terminal_and_restoring_types() {
         [3, 2, 5, 6]
     );
 }
+
+#[tokio::test]
+async fn a_good_action_does_not_wait_behind_many_bad_ones() {
+    let receiver = StandIn::start(async |request: testkit::Request| match request.json()["id"].as_str().unwrap() {
+        "good" => axum::http::StatusCode::OK,
+        "gone" => axum::http::StatusCode::GONE,
+        _ => axum::http::StatusCode::NOT_FOUND,
+    })
+    .await;
+    let effect = forward(&receiver.url, "deduplicates = false\nconcurrency = 1") + "path = '/users/{{ body.id }}'";
+    let rig = Rig::new(&[BILLING, &effect]).await;
+    let all = rig.serve("all").await;
+    for id in ["gone".to_owned()].into_iter().chain((0..60).map(|number| number.to_string())) {
+        all.deliver(invoice_paid(&id, "in_1")).await;
+    }
+    all.reports("several actions").await;
+    all.deliver(invoice_paid("good", "in_1")).await;
+    let finished = "select event_id, state from @app.actions join @app.receipts using (event_key) where state in ('done', 'dead') order by 1";
+    rig.await_sql(finished, &["gone|dead", "good|done"]).await;
+}

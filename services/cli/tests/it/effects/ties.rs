@@ -27,7 +27,7 @@ async fn case_21_the_provider_is_read_and_asked_again_if_it_fails() {
         (if request.number == 1 { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::OK }, object("active"))
     };
     let stripe = StandIn::start(answer).await;
-    let rig = Rig::new(&[BILLING, &api(&stripe), ACCESS]).await;
+    let rig = Rig::new(&[BILLING, "accounts = ['acct_1']", &api(&stripe), ACCESS]).await;
     let all = rig.serve("all").await;
     rig.in_turn(&all, "access", &[&update("evt_1", "unpaid"), &update("evt_2", "paused")]).await;
     testkit::eventually(["pro"], async || all.features("billing", "cus_1").await).await;
@@ -73,7 +73,7 @@ async fn case_22_a_reader_that_stalls_cannot_overwrite_one_that_read_later() {
         }
     })
     .await;
-    let rig = Rig::new(&[BILLING, &api(&stripe), ACCESS]).await;
+    let rig = Rig::new(&[BILLING, "accounts = ['acct_1']", &api(&stripe), ACCESS]).await;
     rig.sql(
         "create table history (place serial, status text);
          create function note() returns trigger language plpgsql as $$ begin insert into public.history (status) values (new.status); return new; end $$;

@@ -147,3 +147,91 @@ async fn a_live_action_goes_before_those_of_a_replay() {
     let requests = testkit::until(async || receiver.requests(), |requests| requests.len() == 3).await;
     assert_eq!(requests[0].json()["id"], "live");
 }
+
+/// Runs the commands under another configuration.
+async fn under(rig: &Rig, mail: &str, commands: &[&str]) {
+    rig.migrate(&[&admin(), BILLING, mail]).await;
+    let all = rig.serve("all").await;
+    for line in commands {
+        rig.succeed(line).await;
+    }
+    rig.settle(&["inbox"]).await;
+    all.stop().await;
+}
+
+#[tokio::test]
+async fn a_replay_under_a_wrong_rule_loses_nothing_and_slanders_nothing() {
+    let rig = Rig::new(&[&admin(), BILLING, MAIL]).await;
+    let all = rig.serve("all").await;
+    rig.in_turn(&all, "mail", &[&invoice_paid("evt_sent", "in_1")]).await;
+    rig.succeed("pause mail").await;
+    all.deliver(invoice_paid("evt_waits", "in_2")).await;
+    rig.await_sql("select count(*) from @mail.actions, @inbox.events", &["4"]).await;
+    all.stop().await;
+
+    under(&rig, &MAIL.replace("Receipt {{ body.data", "Receipt {{ body.dta"), &["replay --yes"]).await;
+    assert_eq!(rig.states("mail").await, ["evt_sent|done|", "evt_waits|pending|"]);
+    under(&rig, &format!("{MAIL}when = 'false'"), &["replay --yes"]).await;
+    assert_contains(&rig.states("mail").await[1], &["dismissed|withdrawn"]);
+    under(&rig, MAIL, &["replay --yes", "resume mail"]).await;
+    let _all = rig.serve("all").await;
+    rig.settle(&["mail"]).await;
+    assert_eq!(rig.subjects().await, ["Receipt in_1", "Receipt in_2"]);
+}
+
+#[tokio::test]
+async fn a_decision_holds_and_touches_only_its_own_action() {
+    let broken = MAIL.replace("Receipt {{ body.data", "Receipt {{ body.dta");
+    let rig = Rig::new(&[&admin(), BILLING, &broken]).await;
+    let all = rig.serve("all").await;
+    rig.in_turn(&all, "mail", &[&invoice_paid("evt_1", "in_1")]).await;
+    rig.settle(&["inbox"]).await;
+    let letter = rig.action("--state dead").await;
+    rig.fail(&format!("resolve dismiss {letter} --state held")).await;
+    rig.succeed(&format!("resolve mark-done {letter}")).await;
+    all.stop().await;
+
+    under(&rig, MAIL, &["replay --yes"]).await;
+    assert_eq!(rig.sql("select count(*) from @mail.actions").await, ["1"]);
+    let second = MAIL[MAIL.find("[[").unwrap()..].replace("receipt", "other").replace("Receipt", "Other");
+    under(&rig, &format!("{MAIL}{second}"), &[&format!("resolve redo {letter} --yes")]).await;
+    let _all = rig.serve("all").await;
+    rig.settle(&["mail"]).await;
+    assert_eq!(rig.subjects().await, ["Receipt in_1"]);
+}
+
+#[tokio::test]
+async fn past_the_history_a_replay_touches_only_unfinished_work() {
+    let broken = MAIL.replace("Receipt {{ body.data", "Receipt {{ body.dta");
+    let (settings, receiver) = (admin(), testkit::StandIn::accepting().await);
+    let app = forward(&receiver.url, "deduplicates = false");
+    let rig = Rig::new(&[&settings, BILLING, &broken, &app]).await;
+    let all = rig.serve("all").await;
+    all.deliver(invoice_paid("evt_1", "in_1")).await;
+    rig.settle(&["inbox", "mail", "app"]).await;
+    all.stop().await;
+
+    // As pruning leaves it after 121 days, with the payload kept for an open quarantine entry.
+    let mut connection = rig.connect().await;
+    let stored: Vec<u8> =
+        sqlx::query_scalar("select envelope from hooklatch_inbox.payloads").fetch_one(&mut connection).await.unwrap();
+    let mut old = envelope::Envelope::open(stored.into()).unwrap();
+    old.received_at -= 121 * 86_400 * 1_000_000_000;
+    let age =
+        sqlx::query("update hooklatch_inbox.payloads set envelope = $1").bind(envelope::Message::encode_to_vec(&old));
+    age.execute(&mut connection).await.unwrap();
+    rig.sql("delete from @app.actions; delete from @app.receipts").await;
+
+    rig.migrate(&[&settings, BILLING, &broken, &app]).await;
+    let all = rig.serve("all").await;
+    assert_eq!(rig.ask("replay --yes").await["progress"]["verdicts"]["app"], json!({ "skipped": 1 }));
+    all.stop().await;
+
+    rig.sql("delete from @inbox.events; delete from @inbox.payloads").await;
+    rig.migrate(&[&settings, BILLING, MAIL, &app]).await;
+    let _all = rig.serve("all").await;
+    rig.succeed("resolve replan --effect mail --yes").await;
+    rig.settle(&["mail"]).await;
+    assert_eq!((rig.subjects().await, receiver.requests().len()), (vec!["Receipt in_1".into()], 1));
+    assert_contains(&rig.fail("resolve redo --effect mail --state done --yes").await, &["has expired", "0 changed"]);
+}

@@ -83,9 +83,6 @@ impl Rig {
     /// A command that exits 1 when it finds something, with what it printed as JSON.
     async fn report(&self, line: &str) -> (bool, Value) {
         let output = tokio::process::Command::from(self.command(&format!("{line} --json"))).output().await.unwrap();
-        (
-            output.status.success(),
-            serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}")),
-        )
+        (output.status.success(), serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}")))
     }
 }
