@@ -69,7 +69,8 @@ impl<E: Effect> Plan for Planner<E> {
                     |planned| planned.map_err(|error| error.0),
                 )
             });
-            let reaches = |has_key, has_resource| reaches::<E>(envelope.reach(), has_key, has_resource);
+            let has_position = E::ORDERS || rule.order.position.is_some();
+            let reaches = |has_key, has_resource| reaches::<E>(envelope.reach(), has_key, has_resource, has_position);
             let names_event = || rule.once_per.as_ref().is_some_and(|key| key.normalized().contains("event.id"));
             let planned = match planned {
                 Ok(mut planned) if envelope.reach() != Reach::All => {
@@ -162,10 +163,11 @@ impl<E: Effect> Planner<E> {
 }
 
 /// The effects that insist on a business key are those that write to people.
-fn reaches<E: Effect>(reach: Reach, has_business_key: bool, has_resource: bool) -> bool {
+fn reaches<E: Effect>(reach: Reach, has_business_key: bool, has_resource: bool, has_position: bool) -> bool {
     match reach {
         Reach::All => true,
-        Reach::Keyed => has_business_key || has_resource,
+        // A pushed copy has a later time of its own, so by that it would be a newer state.
+        Reach::Keyed => has_business_key || (has_resource && has_position),
         Reach::State => has_resource && !E::NEEDS_ONCE_PER,
     }
 }

@@ -71,9 +71,13 @@ export async function report(_query, _status, id) {
       isOperator() && repairable > 0 && button("Repair", repair, ".primary"),
     ),
     unlisted.length > 0 && notice("plain", `Not compared with a provider: ${unlisted.join(", ")}`),
+    listings.map(
+      ({ source, state, error }) =>
+        state === "cancelled" && notice("bad", `${source} could not be listed: ${error ?? "cancelled"}`),
+    ),
     is_cut && notice("warn", "There are more. Repair these, or compare a shorter time."),
     is_complete
-      ? card(null, table(columns, differences, "Everything agrees."))
+      ? card(null, table(columns, differences, "No difference was found."))
       : h(".unfinished", {}, card("The fetcher is asking the provider", table(FETCHES, listings))),
   ];
 }

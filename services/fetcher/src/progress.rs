@@ -47,12 +47,15 @@ impl Plan {
         }
     }
 
-    /// A fetch never gives up: a key that was wrong can be replaced, and it goes on where it was.
+    /// Only a listing gives up, as someone waits for it. For the others, a wrong key can be replaced.
     pub fn fail(&self, fetch: &mut Fetch, failure: Failure, now: Timestamp) {
         let mut delays = ExponentialBuilder::new().with_max_delay(Duration::from_secs(900)).with_max_times(12).build();
         let delay = delays.nth(fetch.failures.min(11) as usize).unwrap_or_default();
         fetch.due_at = Time(now + failure.wait.unwrap_or_default().max(delay).max(self.pace));
         (fetch.failures, fetch.error) = (fetch.failures + 1, Some(failure.reason));
+        if fetch.purpose == "listing" && fetch.failures >= 5 {
+            fetch.state = "cancelled".into();
+        }
         // An API's cursors can expire, and reading a lane again repeats nothing.
         if fetch.failures % 10 == 0 {
             fetch.cursor = None;

@@ -5,6 +5,9 @@ use rules::{Context, Expression};
 use super::{Item, Page, Place, same_origin};
 use crate::{Api, Failure};
 
+/// A page can be empty and not the last, but some APIs go on giving new cursors for ever.
+const MAX_EMPTY_PAGES: u32 = 10;
+
 /// The next page is where `next` says, or else the `Link` header. That is a URL, or the value of `parameter`.
 pub(super) async fn page(
     api: &Api,
@@ -13,7 +16,8 @@ pub(super) async fn page(
     place: &Place<'_>,
 ) -> Result<Page, Failure> {
     let first = api.url.clone().ok_or("`api.url` is missing")?;
-    let request = match (place.cursor, parameter) {
+    let (empty_pages, cursor) = place.cursor.and_then(|cursor| cursor.split_once(' ')).unzip();
+    let request = match (cursor, parameter) {
         (Some(cursor), Some(parameter)) => api.client.get(first).query(&[(parameter, cursor)]),
         (Some(url), None) => api.client.get(same_origin(&first, url)?),
         (None, _) => api.client.get(first),
@@ -28,7 +32,9 @@ pub(super) async fn page(
     let envelopes = api.source.adopt(&Request { body: answer.body, ..Request::default() }, "", Origin::Fetched);
     let envelopes =
         envelopes.map_err(|_| "the answer is not a JSON list of up to 10,000 items; see `identity.batch`")?;
-    // Some APIs give a cursor with the last page too.
-    let next = next.filter(|next| !envelopes.is_empty() && Some(next.as_str()) != place.cursor);
+    let empty_pages =
+        if envelopes.is_empty() { empty_pages.and_then(|count| count.parse().ok()).unwrap_or(0) + 1 } else { 0 };
+    let next = next.filter(|next| empty_pages < MAX_EMPTY_PAGES && Some(next.as_str()) != cursor);
+    let next = next.map(|next| format!("{empty_pages} {next}"));
     Ok(Page { items: envelopes.into_iter().map(|envelope| Item { envelope, ..Item::default() }).collect(), next })
 }

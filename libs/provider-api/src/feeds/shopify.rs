@@ -16,9 +16,11 @@ pub(super) async fn page(
     let (shop, kind) = place.lane.split_once(' ').unwrap_or_default();
     let (_, fields) = objects.iter().find(|(name, _)| name == kind).ok_or("`api.objects` has changed")?;
     // The aliases give an object the ID and time under the names that a webhook has them.
+    // An order's customer is its subject, without which an erasure would miss it.
+    let customer = if kind == "orders" { "customer { id: legacyResourceId } " } else { "" };
     let query = format!(
         "query($filter: String, $after: String) {{ {kind}(first: 100, query: $filter, after: $after, sortKey: UPDATED_AT) \
-         {{ nodes {{ id: legacyResourceId updated_at: updatedAt {fields} }} pageInfo {{ hasNextPage endCursor }} }} }}"
+         {{ nodes {{ {customer}id: legacyResourceId updated_at: updatedAt {fields} }} pageInfo {{ hasNextPage endCursor }} }} }}"
     );
     let filter = format!("updated_at:>='{:.0}' updated_at:<='{:.0}'", place.since, place.until);
     let request = api.client.post(api.address(shop, ["admin", "api", version, "graphql.json"])?);

@@ -50,8 +50,11 @@ impl Provider for HubSpot {
         ]);
         let event_type = subscription_type.as_id().or_else(|| event_type.as_id());
         let object_id = objects.into_iter().find_map(Json::as_id);
+        let contact =
+            object_id.clone().filter(|_| event_type.as_ref().is_some_and(|kind| kind.starts_with("contact.")));
         Identity {
-            subject: object_id.clone().filter(|_| event_type.as_ref().is_some_and(|kind| kind.starts_with("contact."))),
+            // A contact's ID is unique only in its portal.
+            subject: portal.as_id().zip(contact).map(|(portal, contact)| format!("{portal}/{contact}")),
             id: id.as_id(),
             // HubSpot says that `eventId` is not unique, so only the whole element tells two events apart.
             qualifier: Some(hex::encode(fingerprint::of_identity(event, self.changing_fields()))),

@@ -33,7 +33,10 @@ impl Provider for Slack {
         Identity {
             id: id.as_id(),
             event_type: event_type.as_id().or_else(|| kind.as_id()),
-            subject: user.as_id().or_else(|| user.get("id").as_id()),
+            subject: team
+                .as_id()
+                .zip(user.as_id().or_else(|| user.get("id").as_id()))
+                .map(|(team, user)| format!("{team}/{user}")),
             account: team.as_id(),
             occurred_at: event_time(precise_time).or_else(|| event_time(time)),
             unexpected: is_rate_limited.then(|| "Slack is dropping events: the app is over its rate limit".into()),

@@ -117,7 +117,9 @@ async fn erase_in(
     let (actions, running, sent, mut resources) = scrub.bind(events).fetch_one(&mut **tx).await?;
     let mut counts = BTreeMap::from([("actions".to_owned(), actions)]);
 
-    // The results that hooklatch keeps itself. They are also found by ID, since they outlast the history.
+    // The results that hooklatch keeps itself. They outlast the history, so they are also found by ID, where that
+    // says what kind of thing it names: a bare number could be an order's as well.
+    let id = ["stripe", "paddle"].contains(&scope.provider.as_str()).then_some(id);
     let own = [
         (
             "crm",

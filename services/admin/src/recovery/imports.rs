@@ -106,7 +106,7 @@ async fn keys(admin: &Admin, effect: &Effect, rule: &str, import: &Import, tx: &
     // A key that is made otherwise than the rule's would match nothing, and nobody would know.
     let once_per = first.facts.values().next().map_or("", String::as_str);
     let is_list = once_per.starts_with('[');
-    if import.rows.iter().any(|row| (row.values.len() > 1) != (is_list && once_per.contains(','))) {
+    if import.rows.iter().any(|row| row.values.len() != parts(once_per)) {
         return Err(Error::Invalid(format!(
             "the rule happens once per {once_per}: give one column for each of its parts"
         )));
@@ -132,6 +132,22 @@ async fn keys(admin: &Admin, effect: &Effect, rule: &str, import: &Import, tx: &
          where not exists (select from {schema}.actions where effect_key = key) on conflict do nothing",
     );
     Ok(insert.bind(keys).execute(&mut **tx).await?.rows_affected() / entries.len() as u64)
+}
+
+/// How many values an expression lists: one more than the commas directly inside its outer brackets.
+fn parts(expression: &str) -> usize {
+    let (mut depth, mut quote, mut count) = (0, None, 1);
+    for character in expression.replace(",]", "]").chars() {
+        match (quote, character) {
+            (Some(open), _) => quote = quote.filter(|_| character != open),
+            (_, '\'' | '"') => quote = Some(character),
+            (_, '[' | '(' | '{') => depth += 1,
+            (_, ']' | ')' | '}') => depth -= 1,
+            (_, ',') if depth == 1 && expression.starts_with('[') => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 async fn links(admin: &Admin, effect: &Effect, import: &Import, tx: &mut Transaction) -> Result<u64> {

@@ -113,10 +113,7 @@ async fn report(admin: &Admin, id: Uuid) -> Result<Report> {
     };
     let (since, until, keys) = found.ok_or_else(|| Error::NotFound("there is no such reconciliation".into()))?;
     let listings = backfills::find(admin, |conditions| Ok(_ = conditions.and("reconciliation = ?", Some(id)))).await?;
-    if listings.iter().any(|listing| listing.state == "cancelled") {
-        return Err(Error::Invalid("one of its listings was cancelled".into()));
-    }
-    let is_complete = listings.iter().all(|listing| listing.state == "done");
+    let is_complete = listings.iter().all(|listing| listing.state != "running");
     let sources = Vec::from_iter(admin.sources.iter().filter(|source| keys.contains(&source.scope.source)));
     let unlisted = sources.iter().filter(|source| !has_events(source)).map(|source| source.name.clone()).collect();
 

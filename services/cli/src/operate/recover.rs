@@ -130,24 +130,31 @@ impl Reconcile {
             report = client.get(&["reconciliations", &id], &()).await?;
         }
         client.show(&report, print_report);
+        let is_listed = report.listings.iter().all(|listing| listing.state == "done");
         if !self.repair || report.differences.is_empty() {
-            return Ok(report.differences.is_empty());
+            return Ok(is_listed && report.differences.is_empty());
         }
 
         let repair: Repair = client.post(&["reconciliations", &id, "repair"], &Note { note: self.why.note }).await?;
-        let mut is_whole =
-            !report.is_cut && report.differences.iter().all(|difference| difference.kind != Kind::Unfinished);
         for id in &repair.backfills {
-            is_whole &= follow(client, *id).await?.state == "done";
+            follow(client, *id).await?;
         }
         for id in &repair.replays {
-            let replay = replay::follow(client, *id).await?;
-            is_whole &= replay.state == "done" && replay.progress.expired == 0;
+            replay::follow(client, *id).await?;
         }
-        let rest =
-            if is_whole { "" } else { " Some differences remain; unfinished actions are for `hooklatch resolve`." };
-        eprintln!("Ran {} backfills and {} replays.{rest}", repair.backfills.len(), repair.replays.len());
-        Ok(is_whole)
+        // The consumers need a moment. Comparing with the same listing again costs the provider nothing.
+        for _ in 0..30 {
+            report = client.get(&["reconciliations", &id], &()).await?;
+            if report.differences.iter().all(|difference| difference.kind == Kind::Unfinished) {
+                break;
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        let (backfills, replays, left) = (repair.backfills.len(), repair.replays.len(), report.differences.len());
+        eprintln!(
+            "Ran {backfills} backfills and {replays} replays; {left} differences remain. See `actions` and `quarantine` for those."
+        );
+        Ok(is_listed && left == 0)
     }
 }
 
@@ -163,6 +170,9 @@ fn print_report(report: &Report) {
         ]
     };
     table(["DIFFERENCE", "SOURCE", "ID", "EFFECT", "DETAIL"], report.differences.iter().map(row));
+    for listing in report.listings.iter().filter(|listing| listing.state != "done") {
+        line(&format!("{} could not be listed to its end: {}", listing.source, text(&listing.error)));
+    }
     if report.is_cut {
         line("There are more. Repair these, or compare a shorter time.");
     }

@@ -46,8 +46,17 @@ pub(super) fn read(bytes: &[u8], columns: &[&str]) -> Result<Vec<(u64, Vec<Strin
         return Err(vec![format!("two columns are named {name:?}")]);
     }
 
+    // A firm can be called Total, but then its row has an ID beside that.
+    let is_total = |record: &StringRecord| {
+        let has_no_id = places.iter().any(|place| *place == 0 || record.get(*place).is_none_or(str::is_empty));
+        has_no_id
+            && record.get(0).is_some_and(|first| ["total", "grandtotal", "subtotal"].contains(&plain(first).as_str()))
+    };
     let (mut rows, mut faults) = (Vec::new(), Vec::new());
-    for record in records(separator).skip(index + 1).filter(|record| *record != header && !is_decoration(record)) {
+    for record in records(separator)
+        .skip(index + 1)
+        .filter(|record| *record != header && !is_decoration(record) && !is_total(record))
+    {
         // The reader gives the place before any empty lines that it has skipped.
         let (line, start) = record.position().map_or((0, 0), |position| (position.line(), position.byte() as usize));
         let line = line + text[start..].bytes().take_while(|byte| *byte == b'\n').count() as u64;
@@ -70,7 +79,10 @@ pub(super) fn read(bytes: &[u8], columns: &[&str]) -> Result<Vec<(u64, Vec<Strin
 
 /// An open quote would swallow the rows after it into one cell.
 fn has_open_quote(rest: &str, record: &StringRecord) -> bool {
-    record.iter().any(|cell| cell.contains('\n')) && rest.matches('"').count() % 2 == 1
+    let is_closed = |cell: &str| {
+        rest.split_once(&cell.replace('"', "\"\"")).is_some_and(|(_, after)| after.trim_start().starts_with('"'))
+    };
+    record.iter().any(|cell| cell.contains('\n') && !is_closed(cell))
 }
 
 /// A column's name without case, spacing or punctuation.
@@ -78,14 +90,12 @@ fn plain(name: &str) -> String {
     name.to_lowercase().chars().filter(|character| character.is_alphanumeric()).collect()
 }
 
-/// An empty row, a row of totals, or the rule under a header and the count of rows that SQL clients print.
+/// An empty row, or the rule under a header and the count of rows that SQL clients print.
 fn is_decoration(record: &StringRecord) -> bool {
     let text = record.iter().collect::<String>();
     let is_count =
         text.starts_with('(') && [" row)", " rows)", " rows affected)"].iter().any(|end| text.ends_with(end));
-    let is_total =
-        record.get(0).is_some_and(|first| ["total", "grandtotal", "subtotal"].contains(&plain(first).as_str()));
-    is_count || is_total || text.chars().all(|character| "-+` \u{1a}".contains(character))
+    is_count || text.chars().all(|character| "-+` \u{1a}".contains(character))
 }
 
 fn value(cell: &str) -> Result<String, String> {
@@ -130,7 +140,7 @@ mod tests {
             &b"invoice_id\nin_1\n007"[..],
             b"\xef\xbb\xbfInvoice ID,name\r\n in_1 ,\"A,\nB\"\r\n,\r\n\r\n007,B,\r\nTotal:,2",
             b"sep=;\nInvoice ID\nReceipts;;\nname;INVOICE-ID\rJos\xe9, Jr;in_1\rB;=\"007\"",
-            b" name | invoice_id \n------+-----\n A | in_1\n B | 007\n(2 rows)\n",
+            b" name | invoice_id \n------+-----\n Total | in_1\n B | 007\n(2 rows)\n",
             &utf16,
         ] {
             assert_eq!(ids(file).as_deref(), Ok("in_1 007"), "{}", String::from_utf8_lossy(file));
@@ -145,6 +155,7 @@ mod tests {
             ("name,invoice_id\nA,1042.0", "formatted as a number"),
             ("name,invoice_id\nDoe, Jo,in_1", "line 2: it has more cells"),
             ("invoice_id,name\nin_1,\"A\nin_2,B", "line 2: a quote is not closed"),
+            ("invoice_id,name\nin_1,\"A\nin_2,\"B\nin_3,C", "line 2: a quote is not closed"),
             ("in_1\nin_2", "no line names the columns"),
         ] {
             assert!(ids(file).unwrap_err().contains(fault), "{:?}", ids(file));

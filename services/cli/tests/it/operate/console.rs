@@ -51,7 +51,7 @@ async fn an_operator_signs_in_finds_an_event_resolves_a_mail_and_runs_a_replay()
 
     browser.click("Reconcile").await;
     browser.click("Compare").await;
-    browser.shows("Everything agrees").await;
+    browser.shows("No difference was found").await;
 
     // The only error is the 401 from before signing in.
     let errors = browser.call("/se/log", json!({ "type": "browser" })).await.unwrap();

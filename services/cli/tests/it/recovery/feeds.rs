@@ -83,7 +83,7 @@ async fn github_is_asked_again_for_what_never_arrived() {
 async fn shopify_objects_reach_only_actions_with_a_business_key() {
     let api = StandIn::start(async |request: Request| {
         assert_eq!((request.line.as_str(), request.header("x-shopify-access-token")), ("POST /admin/api/2026-07/graphql.json", "k"));
-        assert_contains(&request.body, &["orders(first: 100", "updatedAt email }", "updated_at:>="]);
+        assert_contains(&request.body, &["orders(first: 100", "customer { id: legacyResourceId }", "updatedAt email }", "updated_at:>="]);
         let page = |id: &str, next: Option<&str>| {
             let nodes = json!([{ "id": id, "updated_at": minutes_ago(5), "email": "a@example.com" }]);
             json!({ "data": { "orders": { "nodes": nodes, "pageInfo": { "hasNextPage": next.is_some(), "endCursor": next } } } })
@@ -158,7 +158,7 @@ async fn a_poll_floods_nothing_at_first_and_then_brings_each_change_once() {
             Json(if request.number == 1 {
                 json!({ "error": "later" })
             } else {
-                json!({ "data": [items[page]], "next": next })
+                json!({ "data": Vec::from_iter(Some(&items[page]).filter(|item| !item.is_null())), "next": next })
             })
         }
     })
@@ -176,6 +176,7 @@ async fn a_poll_floods_nothing_at_first_and_then_brings_each_change_once() {
     *items.lock().unwrap() = vec![
         json!({ "id": 1, "at": "a" }),
         json!({ "id": 2, "at": "b" }),
+        json!(null),
         json!({ "id": 3, "at": "a" }),
         json!({ "no": "ID" }),
     ];

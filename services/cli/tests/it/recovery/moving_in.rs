@@ -75,6 +75,10 @@ async fn a_bad_row_imports_nothing_and_a_key_with_parts_needs_them_all() {
         &["nothing was imported", "line 3: invoice is empty"],
     );
     assert_contains(&rig.fail(import).await, &["one column for each of its parts"]);
+    assert_contains(
+        &rig.fail(&format!("{import} --column customer --column customer")).await,
+        &["one column for each"],
+    );
     assert_eq!(rig.sql("select count(*) from @mail.spent_keys").await, ["0"]);
 
     fs::write(&file, "customer,invoice\ncus_1,in:1\n").unwrap();

@@ -52,7 +52,7 @@ async fn every_difference_is_listed_and_repair_mends_just_those() {
 
     assert_contains(
         &rig.fail("reconcile --since 1h --until 0s --repair").await,
-        &["2 backfills and 1 replays", "unfinished actions"],
+        &["2 backfills and 1 replays", "1 differences remain"],
     );
     rig.settle(&["inbox", "access", "mail"]).await;
     assert_eq!(rig.subjects().await, ["Receipt lost", "Receipt sent", "Receipt unseen"]);
@@ -62,4 +62,15 @@ async fn every_difference_is_listed_and_repair_mends_just_those() {
     );
     rig.succeed("resolve dismiss --effect mail --yes").await;
     assert_contains(&rig.succeed("reconcile --since 1h --until 0s").await, &["None."]);
+}
+
+#[tokio::test]
+async fn a_provider_that_refuses_is_reported_and_not_waited_for() {
+    let stripe = Stripe::start(None).await;
+    let rig = Rig::new(&[&admin(), &stripe.source("").replace("'sk'", "'revoked'")]).await;
+    let _all = rig.serve("all").await;
+    assert_contains(
+        &rig.fail("reconcile").await,
+        &["billing could not be listed to its end: the provider answers 401"],
+    );
 }
