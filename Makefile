@@ -1,9 +1,10 @@
 SHELL := bash
 .DEFAULT_GOAL := help
-.PHONY: help run demo test test-all test-chart bench-admin bench-uploads lint tools build
+.PHONY: help run demo test test-all test-chart test-chaos chaos bench bench-admin bench-uploads lint tools build build-proof rivals
 
 export HOOKLATCH_TOOLS := $(CURDIR)/.tools
-HOOKLATCH := $(or $(CARGO_TARGET_DIR),target)/debug/hooklatch
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+HOOKLATCH := $(TARGET)/debug/hooklatch
 PLAYGROUND := .hooklatch
 STREAM ?= nats
 
@@ -20,7 +21,7 @@ demo: tools build ## The same story on fresh data and free ports; fails if the o
 test: tools ## Run the tests, which start their own servers
 	cargo test --locked --workspace
 
-test-all: test test-chart ## Also test on Kafka (Java 17, Maven), in Chromium, with Jaeger, and the chart and examples
+test-all: test test-chart test-chaos ## Also test on Kafka (Java 17, Maven), in Chromium, with Jaeger, and the chart and examples
 	@scripts/tools.sh .tools kafka python chromium jaeger
 	cargo test --locked --workspace --test it -- --ignored --skip benchmark
 	HOOKLATCH_TEST_STREAM=kafka cargo test --locked --workspace --test it -- --include-ignored core:: streams:: operate::replays operate::traces recovery:: --skip case_51
@@ -30,18 +31,31 @@ test-chart: build ## Test the Helm chart on a real Kubernetes API server, and it
 	cargo build --locked --workspace --bins --examples
 	HOOKLATCH=$(HOOKLATCH) .tools/python/bin/pytest -q -p no:cacheprovider helm/tests
 
+test-chaos: tools ## A short crash campaign on each broker, and four with a guard turned off, which must be noticed
+	@scripts/tools.sh .tools kafka
+	cargo build --locked --workspace --bins --examples
+	$(TARGET)/debug/examples/chaos $(HOOKLATCH) --under $(TARGET) --deliveries 10000 --faults 39 --rate 400
+	$(TARGET)/debug/examples/chaos $(HOOKLATCH) --under $(TARGET) --streams nats --disable claim,fence,position,sending
+
+chaos: build-proof ## The crash campaign: a million deliveries and 500 faults on each broker; also ARGS='--seed 2'
+	$(TARGET)/release/examples/chaos $(TARGET)/release/hooklatch --under $(TARGET) $(ARGS)
+
+bench: build-proof rivals ## Compare speed with a Node inbox, Restate and DBOS; also ARGS='--help'
+	@scripts/tools.sh .tools node
+	PATH="$(HOOKLATCH_TOOLS)/bin:$$PATH" scripts/loopback-only.sh $(TARGET)/release/examples/bench $(TARGET)/release/hooklatch --under $(TARGET) $(ARGS)
+
 bench-admin: tools ## Time the admin API on a million events
 	cargo test --locked --workspace --test it -- --ignored --nocapture benchmark_a_million_events
 
 bench-uploads: build ## Measure the memory of ingress under 200 uploads of 25 MiB
 	@scripts/measure-uploads.sh $(HOOKLATCH)
 
-lint: ## Check formatting, and run the linters
+lint: rivals ## Check formatting, and run the linters
 	@scripts/tools.sh .tools rust shellcheck python biome
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	.tools/bin/shellcheck .ci/run scripts/*.sh helm/hooklatch/files/test.sh
-	.tools/bin/biome ci --error-on-warnings services/admin/console
+	.tools/bin/biome ci --error-on-warnings services/admin/console proof/rivals/src
 	.tools/python/bin/ruff check --no-cache --line-length 120 examples helm/tests
 	.tools/python/bin/ruff format --no-cache --line-length 120 --check examples/python-receiver helm/tests
 	.tools/python/bin/mypy --strict --cache-dir .tools/mypy examples/python-receiver
@@ -51,3 +65,12 @@ tools: ## Put PostgreSQL, NATS and Mailpit in .tools/bin, and Kafka where there 
 
 build: tools
 	cargo build --locked --workspace
+
+build-proof: tools
+	@scripts/tools.sh .tools kafka
+	cargo build --locked --release -p hooklatch -p hooklatch-proof --bin hooklatch --example bench --example chaos
+
+# Compiling them is also their type check.
+rivals:
+	@scripts/tools.sh .tools npm
+	cd proof/rivals && npm ci --silent && npx tsc

@@ -16,6 +16,8 @@ KAFKA_VERSION=4.1.1
 RUFF_VERSION=0.17.8
 MYPY_VERSION=2.5.0
 JAEGER_VERSION=1.75.0
+NODE_VERSION=24
+NODE_OLDEST=22 # For Restate's SDK.
 BIOME_VERSION=2.6.12
 SHELLCHECK_VERSION=0.11.0
 HELM_VERSION=4.2.0
@@ -192,10 +194,20 @@ get_chromium() {
   ln -sf "$(command -v chromium)" "$(command -v chromedriver)" "$bin/"
 }
 
-# The console's linter. Building hooklatch needs no Node.
+# For the console's linter and the benchmark's rivals. Building hooklatch needs no Node.
+get_npm() {
+  have npm || from_apt npm || fail "npm is missing. Install it: sudo apt-get install npm."
+}
+
+get_node() {
+  adopt node "$NODE_OLDEST" --version && return
+  from_conda nodejs "$NODE_VERSION" && ln -sf "$dir/nodejs/bin/node" "$bin/" && return
+  fail "Node $NODE_OLDEST or later is missing. Install micromamba and try again, or see https://nodejs.org/en/download."
+}
+
 get_biome() {
   recent "$BIOME_VERSION" "$bin/biome" --version && return
-  have npm || from_apt npm || fail "npm is missing. Install it: sudo apt-get install npm."
+  get_npm
   npm install --silent --no-audit --no-fund --no-update-notifier --prefix "$dir/biome" "@biomejs/biome@$BIOME_VERSION" >&2
   ln -sf "$dir/biome/node_modules/.bin/biome" "$bin/"
 }

@@ -46,12 +46,14 @@ create table {schema}.later_deliveries (
 );
 create index later_deliveries_of_event on {schema}.later_deliveries (event_key);
 
--- The envelope of each event and of each quarantined delivery, with its body compressed.
+-- The envelope of each event and of each quarantined delivery. Those of one moment share a compressed bundle.
 create table {schema}.payloads (
-    delivery_id uuid primary key,
-    envelope bytea not null
+    lowest uuid not null,
+    deliveries uuid[] not null,
+    bundle bytea not null
 );
-alter table {schema}.payloads alter column envelope set storage external;
+create index payloads_by_age on {schema}.payloads (lowest);
+alter table {schema}.payloads alter column bundle set storage external, alter column deliveries set statistics 0;
 
 -- What a person should look at: a second version of an event, or a signed request that cannot be acted on.
 create table {schema}.quarantine (

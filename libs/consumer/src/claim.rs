@@ -1,6 +1,6 @@
 //! Claim, then acknowledge.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use envelope::{Batch, Envelope};
 use ledger::{Transaction, journal, manifest::Manifest};
@@ -18,6 +18,10 @@ pub trait Claim: Send + Sync + 'static {
     type Prepared: Send;
     type Claimed: Send;
 
+    /// How long to let the next batch gather after one of `size` that was not full. A transaction costs as much as
+    /// dozens of events in it, so a busy consumer that never waited would spend most of its time on small ones.
+    fn gather(size: usize) -> Duration;
+
     /// The work that needs no database. It is done first, so that it holds no locks.
     fn prepare(&self, envelopes: &[Envelope]) -> Self::Prepared;
 
@@ -31,7 +35,7 @@ pub trait Claim: Send + Sync + 'static {
     ) -> impl Future<Output = Result<Self::Claimed, ledger::Error>> + Send;
 
     /// For what must not happen unless the claim is committed, such as counting it.
-    fn committed(&self, claimed: Self::Claimed);
+    fn committed(&self, envelopes: &[Envelope], claimed: Self::Claimed);
 
     /// A word for what came of one envelope, for its span.
     fn outcome(claimed: &Self::Claimed, envelope: &Envelope) -> &'static str;
@@ -75,11 +79,11 @@ impl Consumer {
         Ok(stream.subscribe(&self.name).await?)
     }
 
-    async fn follow(
+    async fn follow<C: Claim>(
         &self,
         stream: &dyn Stream,
         subscription: &mut dyn Subscription,
-        claim: &impl Claim,
+        claim: &C,
         shutdown: &Shutdown,
         mut on_progress: impl FnMut(),
     ) -> Result<(), Error> {
@@ -95,6 +99,10 @@ impl Consumer {
             // Only now: acknowledged before the commit, a crash would lose the batch.
             subscription.acknowledge().await;
             on_progress();
+            let wait = C::gather(batch.envelopes.len());
+            if !batch.is_full() && !wait.is_zero() {
+                tokio::time::sleep(wait).await;
+            }
         }
         Ok(())
     }
@@ -115,7 +123,7 @@ impl Consumer {
             .iter()
             .zip(&batch.envelopes)
             .for_each(|(span, envelope)| span.outcome(C::outcome(&claimed, envelope), false));
-        claim.committed(claimed);
+        claim.committed(&batch.envelopes, claimed);
         if let count @ 1.. = batch.undecodable.len() {
             metrics::counter!("hooklatch_undecodable_total", "consumer" => self.name.clone()).increment(count as u64);
             tracing::warn!(

@@ -11,7 +11,6 @@ use ledger::{
     effect::Guarantee,
     names::{Entry, Kind, Names},
 };
-use provider_api::Api;
 use providers::{Source, Sources};
 use stream::Stream;
 use telemetry::Process;
@@ -95,7 +94,7 @@ impl Definition {
         names.entries.extend(merged(rules.iter().map(Rule::entry)));
 
         let is_readable =
-            |rule: &&Rule<_>| Api::can_refresh(&rule.source) && (E::ORDERS || rule.order.resource.is_some());
+            |rule: &&Rule<_>| rule.source.can_read_objects() && (E::ORDERS || rule.order.resource.is_some());
         let hash = |hash: KeyBuilder, rule: &Rule<_>| {
             let scope = &rule.source.scope;
             hash.part(&rule.revision)

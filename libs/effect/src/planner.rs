@@ -44,7 +44,7 @@ impl<E: Effect> Plan for Planner<E> {
         let body = payload
             .as_ref()
             .map_err(String::clone)
-            .and_then(|payload| Json::parse(payload).map_err(|error| error.to_string()));
+            .and_then(|payload| Json::reopen(payload).map_err(|error| error.to_string()));
         let event = body.map(|body| Event::new(envelope, source, body));
 
         let mut actions = Vec::new();

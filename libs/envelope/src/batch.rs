@@ -40,7 +40,7 @@ pub struct Undecodable {
 }
 
 impl Batch {
-    const FULL_ENVELOPES: usize = 1000;
+    const FULL_ENVELOPES: usize = 512;
     const FULL_BYTES: usize = 4 << 20;
 
     pub fn new(stream_id: &str) -> Self {

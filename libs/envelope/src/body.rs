@@ -19,7 +19,8 @@ impl Envelope {
     pub fn payload(&self) -> Result<Bytes, Error> {
         match Compression::try_from(self.compression) {
             Ok(Compression::None) => Ok(self.body.clone()),
-            Ok(Compression::Zstd) => decompress(&self.body).map(Bytes::from).map_err(Error::Decompress),
+            // A form that is turned into JSON can outgrow the request, by six times if it is all control characters.
+            Ok(Compression::Zstd) => decompress(&self.body, 6 * MAX_BODY).map(Bytes::from).map_err(Error::Decompress),
             Err(_) => Err(Error::Incomplete("compression")),
         }
     }
@@ -27,8 +28,7 @@ impl Envelope {
     /// Compresses the body, unless it is compressed already or would not shrink.
     pub fn compress(&mut self) {
         if self.compression == Compression::None as i32
-            && let Ok(packed) = COMPRESSOR.with_borrow_mut(|compressor| compressor.compress(&self.body))
-            && packed.len() < self.body.len()
+            && let Some(packed) = compress(&self.body)
         {
             self.body = packed.into_boxed_slice().into();
             self.set_compression(Compression::Zstd);
@@ -36,10 +36,14 @@ impl Envelope {
     }
 }
 
-fn decompress(packed: &[u8]) -> io::Result<Vec<u8>> {
-    // A form that is turned into JSON can outgrow the request, by six times if it is all control characters.
+/// Nothing if the bytes would not shrink.
+pub(crate) fn compress(bytes: &[u8]) -> Option<Vec<u8>> {
+    COMPRESSOR.with_borrow_mut(|compressor| compressor.compress(bytes)).ok().filter(|packed| packed.len() < bytes.len())
+}
+
+pub(crate) fn decompress(packed: &[u8], limit: usize) -> io::Result<Vec<u8>> {
     let size = zstd::zstd_safe::get_frame_content_size(packed).ok().flatten();
-    let size = size.filter(|size| *size <= 6 * MAX_BODY as u64).ok_or(io::ErrorKind::InvalidData)?;
+    let size = size.filter(|size| *size <= limit as u64).ok_or(io::ErrorKind::InvalidData)?;
     DECOMPRESSOR.with_borrow_mut(|decompressor| decompressor.decompress(packed, size as usize))
 }
 

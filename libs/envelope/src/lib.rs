@@ -2,16 +2,17 @@
 
 mod batch;
 mod body;
+mod bundle;
 mod key;
 
 use std::fmt;
 
-use bytes::Bytes;
 use jiff::Timestamp;
 use uuid::Uuid;
 
 pub use batch::{Batch, Position, Span, Undecodable};
 pub use body::MAX_BODY;
+pub use bytes::Bytes;
 pub use key::{Key, KeyBuilder, Scope};
 pub use prost::Message;
 pub use wire::{Bundle, Compression, Envelope, Origin, Reach, Replay};
@@ -26,7 +27,7 @@ pub enum Error {
     Decode(#[from] prost::DecodeError),
     #[error("the envelope has no valid {0}")]
     Incomplete(&'static str),
-    #[error("the envelope's body cannot be decompressed: {0}")]
+    #[error("the envelope cannot be decompressed: {0}")]
     Decompress(std::io::Error),
 }
 
@@ -41,6 +42,12 @@ impl Envelope {
             return Err(Error::Incomplete("event key"));
         }
         Ok(envelope)
+    }
+
+    /// Makes it a delivery of its own, which arrived `now`.
+    pub fn stamp(&mut self, now: Timestamp) {
+        self.delivery_id = Bytes::copy_from_slice(Uuid::now_v7().as_bytes());
+        self.received_at = nanoseconds(now).unwrap_or_default();
     }
 
     pub fn delivery(&self) -> Uuid {

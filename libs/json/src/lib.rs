@@ -3,9 +3,11 @@
 //! A tree of `serde_json::Value` would round large numbers, refuse the lone surrogates that JavaScript senders
 //! produce, and take many times the payload's size. So a [`Json`] is a slice of checked text, split on demand.
 
+mod split;
+
 use std::{borrow::Cow, fmt};
 
-use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{Deserialize, Deserializer, Visitor};
 use serde_json::value::RawValue;
 
 /// How deep arrays and objects may nest. It bounds the stack and the time of whatever walks a payload.
@@ -50,6 +52,12 @@ impl<'a> Json<'a> {
         if too_deep(raw.get()) { Err(Error::Depth) } else { Ok(Self(raw.get())) }
     }
 
+    /// For bytes that passed [`Json::parse`] in another process. Only what could harm this one is checked again.
+    pub fn reopen(bytes: &'a [u8]) -> Result<Self, Error> {
+        let text = str::from_utf8(bytes).map_err(|error| Error::Encoding(error.valid_up_to()))?;
+        if too_deep(text) { Err(Error::Depth) } else { Ok(Self(text.trim_start_matches('\u{feff}').trim_ascii())) }
+    }
+
     /// Takes back text that [`Json::raw`] gave out, without checking it again.
     pub fn from_raw(raw: &'a str) -> Self {
         Self(raw)
@@ -73,14 +81,17 @@ impl<'a> Json<'a> {
     /// Visits an object's members in their order. Any other value has none.
     pub fn for_each_member(self, mut visit: impl FnMut(Text<'a>, Json<'a>)) {
         if self.kind() == Kind::Object {
-            let _ = self.reader().deserialize_map(Members(&mut visit));
+            let mut items = split::items(self.0).map(Json);
+            while let Some((name, value)) = items.next().and_then(Json::as_text).zip(items.next()) {
+                visit(name, value);
+            }
         }
     }
 
     /// Visits an array's elements in their order. Any other value has none.
-    pub fn for_each_element(self, mut visit: impl FnMut(Json<'a>)) {
+    pub fn for_each_element(self, visit: impl FnMut(Json<'a>)) {
         if self.kind() == Kind::Array {
-            let _ = self.reader().deserialize_seq(Elements(&mut visit));
+            split::items(self.0).map(Json).for_each(visit);
         }
     }
 
@@ -100,7 +111,11 @@ impl<'a> Json<'a> {
     }
 
     pub fn as_text(self) -> Option<Text<'a>> {
-        (self.kind() == Kind::String).then(|| Text::deserialize(&mut self.reader()).ok())?
+        let content = self.0.strip_prefix('"')?.strip_suffix('"')?.as_bytes();
+        match content.contains(&b'\\') {
+            false => Some(Text(Cow::Borrowed(content))),
+            true => Text::deserialize(&mut serde_json::Deserializer::from_str(self.0)).ok(),
+        }
     }
 
     pub fn as_bool(self) -> Option<bool> {
@@ -118,10 +133,6 @@ impl<'a> Json<'a> {
             _ => self.as_text().map(|text| text.to_str().into_owned()).filter(|text| !text.is_empty()),
         }
     }
-
-    fn reader(self) -> serde_json::Deserializer<serde_json::de::StrRead<'a>> {
-        serde_json::Deserializer::from_str(self.0)
-    }
 }
 
 impl Text<'_> {
@@ -131,13 +142,12 @@ impl Text<'_> {
 
     /// The text, with replacement characters for a lone surrogate.
     pub fn to_str(&self) -> Cow<'_, str> {
-        String::from_utf8_lossy(&self.0)
+        str::from_utf8(&self.0).map_or_else(|_| String::from_utf8_lossy(&self.0), Cow::Borrowed)
     }
 }
 
 fn too_deep(text: &str) -> bool {
-    let is_opening = |byte: &u8| matches!(byte, b'{' | b'[');
-    if text.bytes().filter(is_opening).count() <= MAX_DEPTH {
+    if memchr::memchr2_iter(b'{', b'[', text.as_bytes()).nth(MAX_DEPTH).is_none() {
         return false;
     }
     let (mut depth, mut in_string) = (0, false);
@@ -153,40 +163,6 @@ fn too_deep(text: &str) -> bool {
         }
     }
     false
-}
-
-struct Members<'v, 'a>(&'v mut dyn FnMut(Text<'a>, Json<'a>));
-
-impl<'a> Visitor<'a> for Members<'_, 'a> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<(), A::Error> {
-        while let Some((name, value)) = map.next_entry::<Text, &RawValue>()? {
-            self.0(name, Json(value.get()));
-        }
-        Ok(())
-    }
-}
-
-struct Elements<'v, 'a>(&'v mut dyn FnMut(Json<'a>));
-
-impl<'a> Visitor<'a> for Elements<'_, 'a> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an array")
-    }
-
-    fn visit_seq<A: SeqAccess<'a>>(self, mut elements: A) -> Result<(), A::Error> {
-        while let Some(value) = elements.next_element::<&RawValue>()? {
-            self.0(Json(value.get()));
-        }
-        Ok(())
-    }
 }
 
 impl<'a> Deserialize<'a> for Text<'a> {

@@ -1,15 +1,19 @@
--- An open quarantine entry keeps both of the versions that a person has to compare.
-delete from {schema}.payloads
-where delivery_id = any (array(
-    select delivery_id
-    from {schema}.payloads
-    where delivery_id < $1 and delivery_id not in (
-        select delivery_id from {schema}.quarantine where closed_at is null
-        union all
-        select coalesce(e.accepted_id, e.delivery_id)
-        from {schema}.quarantine q join {schema}.events e using (event_key)
-        where q.closed_at is null
-    )
+-- An open quarantine entry keeps both of the versions that a person has to compare. Their rows are given back, for
+-- the caller to store again without their neighbours.
+with wanted as (
+    select delivery_id from {schema}.quarantine where closed_at is null
+    union all
+    select coalesce(e.accepted_id, e.delivery_id)
+    from {schema}.quarantine q join {schema}.events e using (event_key)
+    where q.closed_at is null
+), expired as (
+    select ctid as place, kept
+    from {schema}.payloads,
+        lateral (select array(select id from unnest(deliveries) as id where (id in (table wanted)) is true) offset 0) as own (kept)
+    where lowest < $1 and cardinality(kept) < cardinality(deliveries)
     limit $2
-    for update skip locked
-))
+)
+delete from {schema}.payloads p
+using expired
+where p.ctid = any (array(select place from expired)) and p.ctid = place
+returning kept, case when kept <> '{}' then bundle end

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use envelope::{Envelope, Key, Message, Origin};
+use envelope::{Envelope, Key, Origin};
 use jiff::Timestamp;
 use uuid::Uuid;
 
@@ -51,7 +51,9 @@ pub fn origin(envelope: &Envelope) -> &'static str {
 
 /// Claims the events that nobody has claimed, and gives the deliveries that did. The keys must be distinct.
 pub async fn claim(tx: &mut Transaction, events: &[&Envelope]) -> Result<HashSet<Uuid>, Error> {
-    let query = (tx.query_scalar(include_str!("../sql/events_claim.sql")))
+    let events = &mut events.to_vec()[..];
+    events.sort_by_cached_key(|event| event.key());
+    let query = (tx.query_scalar::<Vec<Uuid>>(include_str!("../sql/events_claim.sql")))
         .bind(column(events, |event| event.key()))
         .bind(column(events, |event| event.fingerprint()))
         .bind(column(events, |event| event.delivery()))
@@ -71,7 +73,7 @@ pub async fn claim(tx: &mut Transaction, events: &[&Envelope]) -> Result<HashSet
         .bind(column(events, |event| optional(&event.correlation_id)))
         .bind(column(events, |event| optional(&event.traceparent)))
         .bind(column(events, |event| event.subject()));
-    Ok(query.fetch_all(&mut **tx).await?.into_iter().collect())
+    Ok(query.fetch_one(&mut **tx).await?.into_iter().collect())
 }
 
 /// A statement of its own, because [`claim`]'s cannot see a row that a rival committed while it waited.
@@ -111,22 +113,6 @@ pub async fn quarantine(tx: &mut Transaction, entries: &[(&Envelope, &str)]) -> 
         .bind(column(entries, |(_, reason)| brief(reason)))
         .bind(column(entries, |(delivery, _)| delivery.subject()));
     Ok(query.fetch_all(&mut **tx).await?.into_iter().collect())
-}
-
-pub async fn add_payloads(tx: &mut Transaction, deliveries: &[&Envelope]) -> Result<(), Error> {
-    tx.query("insert into {schema}.payloads select * from unnest($1::uuid[], $2::bytea[]) on conflict do nothing")
-        .bind(column(deliveries, |delivery| delivery.delivery()))
-        .bind(column(deliveries, |delivery| pack(delivery)))
-        .execute(&mut **tx)
-        .await?;
-    Ok(())
-}
-
-/// An envelope as a ledger stores it.
-pub(crate) fn pack(envelope: &Envelope) -> Vec<u8> {
-    let mut envelope = Envelope { replay: None, ..envelope.clone() };
-    envelope.compress();
-    envelope.encode_to_vec()
 }
 
 pub async fn open_quarantine(tx: &mut Transaction) -> Result<i64, Error> {

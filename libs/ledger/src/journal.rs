@@ -1,5 +1,7 @@
 //! A consumer's record of the stream: the positions that it has handled, and what it could not get or read.
 
+use std::collections::BTreeMap;
+
 use envelope::{Batch, KeyBuilder, Span};
 use jiff::Timestamp;
 
@@ -78,17 +80,35 @@ pub async fn open_gaps(tx: &mut Transaction) -> Result<i64, Error> {
     Ok(tx.query_scalar("select count(*) from {schema}.gaps where closed_at is null").fetch_one(&mut **tx).await?)
 }
 
-/// Adds to the overview's counts: when, for which source, and what happened.
-pub async fn count(tx: &mut Transaction, happenings: &[(Timestamp, &str, &str)]) -> Result<(), Error> {
-    if !happenings.is_empty() {
-        tx.query(include_str!("../sql/counts_add.sql"))
-            .bind(column(happenings, |(at, ..)| Time(*at)))
-            .bind(column(happenings, |(_, source, _)| crate::clean(source)))
-            .bind(column(happenings, |(.., what)| *what))
-            .execute(&mut **tx)
-            .await?;
+/// What to add to the overview's counts: by minute, source and what happened, how often and when last.
+pub struct Counts<'a>(BTreeMap<(i64, &'a str, &'static str), (i64, Timestamp)>);
+
+impl<'a> FromIterator<(Timestamp, &'a str, &'static str)> for Counts<'a> {
+    fn from_iter<I: IntoIterator<Item = (Timestamp, &'a str, &'static str)>>(happenings: I) -> Self {
+        let mut counts = BTreeMap::new();
+        for (at, source, what) in happenings {
+            let (count, last_at) = counts.entry((at.as_second().div_euclid(60), source, what)).or_insert((0, at));
+            (*count, *last_at) = (*count + 1, at.max(*last_at));
+        }
+        Self(counts)
     }
-    Ok(())
+}
+
+impl Counts<'_> {
+    pub async fn add(&self, tx: &mut Transaction) -> Result<(), Error> {
+        let rows = Vec::from_iter(&self.0);
+        if !rows.is_empty() {
+            tx.query(include_str!("../sql/counts_add.sql"))
+                .bind(column(&rows, |((minute, ..), _)| Time(Timestamp::from_second(minute * 60).unwrap_or_default())))
+                .bind(column(&rows, |((_, source, _), _)| crate::clean(source)))
+                .bind(column(&rows, |((.., what), _)| *what))
+                .bind(column(&rows, |(_, (count, _))| *count))
+                .bind(column(&rows, |(_, (_, last_at))| Time(*last_at)))
+                .execute(&mut **tx)
+                .await?;
+        }
+        Ok(())
+    }
 }
 
 /// Records who decided what, and why: once for each subject, or once if there is none.

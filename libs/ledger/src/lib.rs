@@ -3,16 +3,19 @@
 //! A consumer commits its claim and only then acknowledges. A crash before the commit leaves nothing, and the batch
 //! comes again; a crash after it brings the batch again too, and the unique keys turn it into nothing.
 //!
-//! Statements are in `sql/` and work on whole batches. To keep clear of deadlocks, each sorts by its key, and a
-//! transaction touches tables in one order: receipts, resources, the destination, actions.
+//! Statements are in `sql/` and work on whole batches. To keep clear of deadlocks, each takes its rows in the order of their key, and a
+//! transaction touches tables in one order: receipts, resources, the destination, actions. Those that every event passes
+//! call `unnest` in the select list, where PostgreSQL does not first copy each array into a table.
 
 pub mod effect;
 pub mod erasures;
 pub mod fetches;
+mod guard;
 pub mod inbox;
 pub mod journal;
 pub mod manifest;
 pub mod names;
+pub mod payloads;
 mod retention;
 mod schema;
 mod settings;
@@ -29,6 +32,7 @@ use sqlx::{
     query::{Query, QueryAs, QueryScalar},
 };
 
+pub use guard::Guard;
 pub use retention::Retention;
 pub use schema::Schema;
 pub use settings::Settings;

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use config::Section;
 use jiff::Timestamp;
-use uuid::Builder;
 
 use crate::{Error, Time, Transaction};
 
@@ -49,14 +48,9 @@ impl Retention {
 
     /// Each of these gives whether there may be more to do.
     pub async fn prune_inbox(&self, tx: &mut Transaction, now: Timestamp) -> Result<bool, Error> {
-        // Delivery IDs begin with their time, so the primary key serves as an index by age.
-        let oldest =
-            Builder::from_unix_timestamp_millis((now - self.payloads).as_millisecond().max(0) as u64, &[0; 10])
-                .into_uuid();
-        let payloads =
-            tx.query(include_str!("../sql/payloads_prune.sql")).bind(oldest).bind(BATCH).execute(&mut **tx).await?;
+        let has_more = crate::payloads::prune(tx, now - self.payloads).await?;
         let history = [include_str!("../sql/inbox_prune.sql"), include_str!("../sql/journal_prune.sql")];
-        Ok(prune(tx, history, now - self.history).await? || payloads.rows_affected() == BATCH as u64)
+        Ok(prune(tx, history, now - self.history).await? || has_more)
     }
 
     pub async fn prune_effect(&self, tx: &mut Transaction, now: Timestamp) -> Result<bool, Error> {

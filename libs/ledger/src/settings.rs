@@ -2,11 +2,13 @@ use std::{num::NonZeroU32, time::Duration};
 
 use config::{Fault, Secret, Section};
 use sqlx::{
-    ConnectOptions,
+    ConnectOptions, Connection,
     postgres::{PgConnectOptions, PgPoolOptions},
 };
 
 use crate::Ledger;
+
+const JUST_TRIED: Duration = Duration::from_millis(50);
 
 const EXAMPLE: &str = "postgres://user:password@host:5432/database";
 
@@ -71,6 +73,12 @@ impl Settings {
         let options =
             self.url.resolve()?.application_name(&schema).extra_float_digits(None).disable_statement_logging();
         let pool = PgPoolOptions::new().max_connections(self.connections).acquire_timeout(Duration::from_secs(3));
+        // A connection is tried as it comes back, so one that is taken again at once need not be.
+        let pool = pool.test_before_acquire(false).before_acquire(|connection, usage| {
+            Box::pin(async move {
+                if usage.idle_for < JUST_TRIED { Ok(true) } else { connection.ping().await.map(|()| true) }
+            })
+        });
         Ok(Ledger { pool: pool.connect_lazy_with(options), schema: schema.into() })
     }
 }

@@ -1,5 +1,6 @@
 use std::{
-    fs::{self, File},
+    fs::File,
+    io::{Read, Seek, SeekFrom},
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
@@ -22,7 +23,7 @@ struct Running {
     child: Child,
     /// A shell that waits on a pipe from this process. Even after `kill -9` the pipe closes, and it stops the child.
     watchdog: Child,
-    log_start: usize,
+    log_start: u64,
 }
 
 impl Daemon {
@@ -35,7 +36,7 @@ impl Daemon {
     pub fn start(&mut self) -> anyhow::Result<()> {
         self.stop();
         let log = File::options().create(true).append(true).open(&self.log)?;
-        let log_start = log.metadata()?.len() as usize;
+        let log_start = log.metadata()?.len();
         let child = self.command.stdout(log.try_clone()?).stderr(log).spawn();
         let child = child.with_context(|| format!("cannot run {}", self.command.get_program().display()))?;
 
@@ -61,8 +62,8 @@ impl Daemon {
     pub async fn wait_for(&mut self, text: &str) -> anyhow::Result<()> {
         let deadline = Instant::now() + Duration::from_secs(180);
         loop {
-            let (has_ended, log) = (self.exit_status().is_some(), self.log());
-            let recent = self.running.as_ref().and_then(|running| log.get(running.log_start..)).unwrap_or_default();
+            let has_ended = self.exit_status().is_some();
+            let recent = self.log_from(self.running.as_ref().map_or(0, |running| running.log_start));
             if recent.contains(text) {
                 return Ok(());
             }
@@ -75,7 +76,14 @@ impl Daemon {
     }
 
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
+        self.log_from(0)
+    }
+
+    fn log_from(&self, start: u64) -> String {
+        let mut bytes = Vec::new();
+        let _ = File::open(&self.log)
+            .and_then(|mut log| log.seek(SeekFrom::Start(start)).and_then(|_| log.read_to_end(&mut bytes)));
+        String::from_utf8_lossy(&bytes).into_owned()
     }
 
     pub fn id(&self) -> Option<u32> {

@@ -2,15 +2,11 @@
 
 use envelope::{Compression, Envelope};
 use json::Json;
-use providers::{Feed, Source};
+use providers::Feed;
 
 use crate::Api;
 
 impl Api {
-    pub fn can_refresh(source: &Source) -> bool {
-        source.api.as_ref().is_some_and(|api| matches!(api.feed, Feed::Stripe | Feed::Paddle))
-    }
-
     /// The event with its object as the provider has it now. The error holds nothing from the object.
     pub async fn refresh(&self, event: &Envelope) -> Result<Envelope, String> {
         let is_stripe = matches!(self.settings().feed, Feed::Stripe);

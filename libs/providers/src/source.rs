@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use config::{Id, Name, Named, Secret, Section, Size};
 use envelope::Scope;
 
-use crate::{Api, overrides::Overrides, presets, provider::Provider, signature::Credential};
+use crate::{Api, Feed, overrides::Overrides, presets, provider::Provider, signature::Credential};
 
 const TOLERANCE: Duration = Duration::from_secs(300);
 
@@ -81,6 +81,11 @@ impl Sources {
 }
 
 impl Source {
+    /// Whether its API can be asked for one object, and for every subscription.
+    pub fn can_read_objects(&self) -> bool {
+        self.api.as_ref().is_some_and(|api| matches!(api.feed, Feed::Stripe | Feed::Paddle))
+    }
+
     /// What this source's keys depend on, beside its name.
     pub fn key_facts(&self) -> BTreeMap<String, String> {
         let own = [("tenant", self.scope.tenant.clone()), ("provider", self.scope.provider.clone())];

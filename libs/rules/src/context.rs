@@ -1,8 +1,15 @@
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::{Arc, OnceLock},
+};
 
 use jiff::Timestamp;
 use json::Json;
-use minijinja::{Value, context, value::Object};
+use minijinja::{
+    Value, context,
+    value::{Enumerator, Object},
+};
 
 use crate::payload::{Nulls, Span};
 
@@ -68,23 +75,59 @@ impl Context {
     }
 
     pub fn new(body: Json, facts: &Facts) -> Self {
-        let occurred_at = facts.occurred_at.map(|time| time.to_string()).unwrap_or_default();
-        let facts = [
-            ("id", facts.id),
-            ("type", facts.event_type),
-            ("source", facts.source),
-            ("tenant", facts.tenant),
-            ("account", facts.account),
-            ("object_id", facts.object_id),
-            ("occurred_at", &occurred_at),
-        ]
-        .map(|(name, text)| (name, Value::from((!text.is_empty()).then_some(text))));
-        let present = Value::from_pairs(facts.iter().filter(|(_, value)| !value.is_none()).cloned());
+        let Facts { id, event_type, source, tenant, account, object_id, occurred_at } = *facts;
+        let facts = Arc::new(([id, event_type, source, tenant, account, object_id].map(Value::from), occurred_at));
+        let text: Arc<str> = body.raw().into();
+        let variables = |nulls| {
+            let body = Span::whole(text.clone(), nulls).value();
+            Value::from_object(Variables { body, facts: facts.clone(), nulls, event: OnceLock::new() })
+        };
+        Self { values: variables(Nulls::Kept), texts: variables(Nulls::Undefined) }
+    }
+}
 
-        let body: Arc<str> = body.raw().into();
-        Self {
-            values: context! { body => Span::whole(body.clone(), Nulls::Kept).value(), event => Value::from_pairs(facts) },
-            texts: context! { body => Span::whole(body, Nulls::Undefined).value(), event => present },
+/// `body`, and `event`, which is put together only if a rule reads it.
+struct Variables {
+    body: Value,
+    facts: Arc<([Value; 6], Option<Timestamp>)>,
+    nulls: Nulls,
+    event: OnceLock<Value>,
+}
+
+impl Variables {
+    fn event(&self) -> Value {
+        let (texts, occurred_at) = &*self.facts;
+        let occurred_at = Value::from(occurred_at.map(|time| time.to_string()).unwrap_or_default());
+        let names = ["id", "type", "source", "tenant", "account", "object_id", "occurred_at"];
+        let fact = |(name, text): (&'static str, &Value)| match (text.as_str(), self.nulls) {
+            (Some(""), Nulls::Undefined) => None,
+            (Some(""), Nulls::Kept) => Some((name, Value::from(()))),
+            _ => Some((name, text.clone())),
+        };
+        Value::from_pairs(names.into_iter().zip(texts.iter().chain([&occurred_at])).filter_map(fact))
+    }
+}
+
+impl Object for Variables {
+    fn get_value(self: &Arc<Self>, name: &Value) -> Option<Value> {
+        self.get_value_by_str(name.as_str()?)
+    }
+
+    fn get_value_by_str(self: &Arc<Self>, name: &str) -> Option<Value> {
+        match name {
+            "body" => Some(self.body.clone()),
+            "event" => Some(self.event.get_or_init(|| self.event()).clone()),
+            _ => None,
         }
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        Enumerator::Str(&["body", "event"])
+    }
+}
+
+impl fmt::Debug for Variables {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("<variables>")
     }
 }

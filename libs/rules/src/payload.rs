@@ -1,7 +1,7 @@
 //! Shows a payload to MiniJinja without building a tree of it: a rule reads a few fields of a large event.
 
 use std::{
-    collections::BTreeMap,
+    collections::BTreeSet,
     fmt,
     ops::Range,
     sync::{Arc, OnceLock},
@@ -83,17 +83,38 @@ fn number(text: &str) -> Value {
 
 struct Child(Range<usize>, OnceLock<Value>);
 
-struct Map(Span, OnceLock<BTreeMap<Box<str>, Child>>);
+struct Map(Span, OnceLock<Members>);
+
+/// All names share one string: a rule reads two or three of an object's dozens.
+struct Members {
+    names: String,
+    /// By the length of the name and then by the name, which settles most comparisons without reading it.
+    sorted: Vec<(Range<usize>, Child)>,
+}
+
+impl Members {
+    fn of(object: &Span) -> Self {
+        let room = object.range.len().min(2048) / 32;
+        let (mut names, mut sorted) = (String::with_capacity(room * 16), Vec::with_capacity(room));
+        object.json().for_each_member(|name, value| {
+            let start = names.len();
+            names.push_str(&name.to_str());
+            sorted.push((start..names.len(), object.child(value)));
+        });
+        sorted.sort_by(|(a, _), (b, _)| a.len().cmp(&b.len()).then_with(|| names[a.clone()].cmp(&names[b.clone()])));
+        Self { names, sorted }
+    }
+
+    /// Of a repeated name, the last.
+    fn get(&self, name: &str) -> Option<&Child> {
+        let end = self.sorted.partition_point(|(own, _)| (own.len(), &self.names[own.clone()]) <= (name.len(), name));
+        self.sorted[..end].last().filter(|(own, _)| self.names[own.clone()] == *name).map(|(_, child)| child)
+    }
+}
 
 impl Map {
-    fn members(&self) -> &BTreeMap<Box<str>, Child> {
-        self.1.get_or_init(|| {
-            let mut members = BTreeMap::new();
-            self.0
-                .json()
-                .for_each_member(|name, value| drop(members.insert(name.to_str().into(), self.0.child(value))));
-            members
-        })
+    fn members(&self) -> &Members {
+        self.1.get_or_init(|| Members::of(&self.0))
     }
 }
 
@@ -108,7 +129,9 @@ impl Object for Map {
     }
 
     fn enumerate(self: &Arc<Self>) -> Enumerator {
-        Enumerator::Values(self.members().keys().map(|name| Value::from(&**name)).collect())
+        let Members { names, sorted } = self.members();
+        let names = BTreeSet::from_iter(sorted.iter().map(|(name, _)| &names[name.clone()]));
+        Enumerator::Values(names.into_iter().map(Value::from).collect())
     }
 }
 

@@ -23,7 +23,10 @@ static PROVIDER: OnceLock<SdkTracerProvider> = OnceLock::new();
 #[macro_export]
 macro_rules! span {
     ($name:expr, $kind:literal $(, $($fields:tt)*)?) => {
-        $crate::tracing::info_span!(target: $crate::trace::TARGET, parent: None, "span", otel.name = %$name, otel.kind = $kind $(, $($fields)*)?)
+        match $crate::trace::is_on() {
+            true => $crate::tracing::info_span!(target: $crate::trace::TARGET, parent: None, "span", otel.name = %$name, otel.kind = $kind $(, $($fields)*)?),
+            false => $crate::tracing::Span::none(),
+        }
     };
 }
 

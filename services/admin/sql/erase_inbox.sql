@@ -4,10 +4,8 @@ with entries as (
     returning delivery_id
 ), events as (
     update {schema}.events set object_id = null where event_key = any ($1) returning delivery_id
-), payloads as (
-    delete from {schema}.payloads where delivery_id = any (array(table entries union all table events)) returning 1
 ), samples as (
     update {schema}.replays set progress = jsonb_set(progress, '{samples}', '[]')
     where exists (select from jsonb_array_elements(progress -> 'samples') sample where (sample ->> 'event_key')::uuid = any ($1))
 )
-select jsonb_build_object('payloads', (select count(*) from payloads), 'quarantine entries', (select count(*) from entries))
+select array(table entries union all table events), (select count(*) from entries)

@@ -6,7 +6,7 @@ use axum::{
     http::header,
     response::IntoResponse,
 };
-use envelope::Envelope;
+use ledger::payloads;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::{router::OpenApiRouter, routes};
@@ -92,14 +92,10 @@ async fn list_events(_: Viewer, admin: State, Query(filter): Query<Filter>) -> R
 /// The bytes of an event or of a quarantined delivery, for operators
 #[utoipa::path(get, path = "/v1/payloads/{id}", responses((status = OK, body = String)))]
 async fn get_payload(_: Operator, admin: State, Path(id): Path<Uuid>) -> Result<impl IntoResponse> {
-    let payload = envelope(&mut admin.inbox.begin().await?, id).await?.and_then(|envelope| envelope.payload().ok());
+    let payload =
+        payloads::get(&mut admin.inbox.begin().await?, id).await?.and_then(|envelope| envelope.payload().ok());
     Ok((
         [(header::CONTENT_TYPE, "text/plain; charset=utf-8")],
         payload.ok_or_else(|| Error::NotFound("the payload has expired".into()))?,
     ))
-}
-
-pub(crate) async fn envelope(inbox: &mut ledger::Transaction, delivery: Uuid) -> Result<Option<Envelope>> {
-    let query = inbox.query_scalar::<Vec<u8>>("select envelope from {schema}.payloads where delivery_id = $1");
-    Ok(query.bind(delivery).fetch_optional(&mut **inbox).await?.and_then(|bytes| Envelope::open(bytes.into()).ok()))
 }

@@ -16,7 +16,6 @@ use uuid::Uuid;
 use crate::{
     Admin, Error, Result, State,
     auth::{Operator, Viewer},
-    events,
     query::{self, At, Conditions, Page},
     replays,
 };
@@ -103,7 +102,7 @@ async fn compare(_: Operator, admin: State, Path(id): Path<Uuid>) -> Result<Json
         .ok_or_else(|| Error::NotFound("this is not a second version of an event".into()))?;
     let mut payloads = Vec::new();
     for delivery in [first, id] {
-        let payload = events::envelope(&mut tx, delivery).await?.and_then(|envelope| envelope.payload().ok());
+        let payload = ledger::payloads::get(&mut tx, delivery).await?.and_then(|envelope| envelope.payload().ok());
         payloads.push(payload.ok_or_else(|| Error::NotFound("a payload has expired".into()))?);
     }
     let mut found = Vec::new();

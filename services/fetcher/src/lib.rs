@@ -13,7 +13,6 @@ use jiff::Timestamp;
 use provider_api::Api;
 use stream::{Publisher, Stream};
 use telemetry::{Condition, Process, Shutdown};
-use uuid::Uuid;
 
 pub use crate::outbox::Outbox;
 
@@ -68,8 +67,7 @@ async fn publish(publisher: &Publisher, envelopes: Vec<Envelope>) -> Result<(), 
     let (mut outgoing, mut spans, last) = (Vec::new(), Vec::new(), envelopes.len());
     let mut size = 0;
     for (count, mut envelope) in (1..).zip(envelopes) {
-        envelope.delivery_id = Uuid::now_v7().as_bytes().to_vec().into();
-        envelope.received_at = envelope::nanoseconds(Timestamp::now()).unwrap_or_default();
+        envelope.stamp(Timestamp::now());
         spans.push(publisher.trace(&mut envelope, |span| span));
         size += envelope.body.len();
         outgoing.push(Publisher::encode(envelope));

@@ -6,6 +6,7 @@ mod verdict;
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
+    time::Duration,
 };
 
 use consumer::{Claim, Consumer, Shared};
@@ -18,6 +19,7 @@ use ledger::{
     journal,
     manifest::Manifest,
     names::Names,
+    payloads,
 };
 use stream::Stream;
 use telemetry::Process;
@@ -47,16 +49,15 @@ struct Inbox {
     shared: Shared,
 }
 
-/// A delivery that is newly on record.
-struct Recorded {
-    source: String,
-    verdict: &'static str,
-    traceparent: String,
-}
-
 impl Claim for Inbox {
     type Prepared = ();
-    type Claimed = HashMap<Key, Recorded>;
+    /// The verdict on each delivery that is newly on record.
+    type Claimed = HashMap<Key, &'static str>;
+
+    /// No effect waits for the inbox.
+    fn gather(_: usize) -> Duration {
+        Duration::from_millis(50)
+    }
 
     fn prepare(&self, _: &[Envelope]) {}
 
@@ -87,39 +88,34 @@ impl Claim for Inbox {
             deliveries.into_iter().partition(|delivery| won.contains(&delivery.delivery()));
         let (later, quarantined) = record_later(tx, &others, &tombstones).await?;
         let kept = first.iter().copied().filter(|delivery| !tombstones.cover(delivery)).chain(quarantined);
-        inbox::add_payloads(tx, &Vec::from_iter(kept)).await?;
+        payloads::add(tx, &Vec::from_iter(kept)).await?;
 
         let later = later.into_iter().map(|(delivery, verdict)| (delivery, verdict.word()));
         let all = Vec::from_iter(first.into_iter().map(|delivery| (delivery, "first")).chain(later));
-        journal::count(
-            tx,
-            &ledger::column(&all, |(delivery, verdict)| (delivery.received(), delivery.source.as_str(), *verdict)),
-        )
-        .await?;
-        let recorded = |(delivery, verdict): (&Envelope, _)| {
-            (
-                delivery.delivery(),
-                Recorded { source: delivery.source.clone(), verdict, traceparent: delivery.traceparent.clone() },
-            )
-        };
-        Ok(all.into_iter().map(recorded).collect())
+        let counts = all.iter().map(|(delivery, verdict)| (delivery.received(), delivery.source.as_str(), *verdict));
+        journal::Counts::from_iter(counts).add(tx).await?;
+        Ok(all.into_iter().map(|(delivery, verdict)| (delivery.delivery(), verdict)).collect())
     }
 
-    fn committed(&self, recorded: Self::Claimed) {
+    fn committed(&self, envelopes: &[Envelope], mut verdicts: Self::Claimed) {
         let mut counts = BTreeMap::<_, u64>::new();
-        for (delivery, Recorded { source, verdict, traceparent }) in recorded {
+        for envelope in envelopes {
+            let (delivery, source) = (envelope.delivery(), &envelope.source);
+            let Some(verdict) = verdicts.remove(&delivery) else { continue };
             if matches!(verdict, "changed" | "unusable") {
-                tracing::warn!(source, verdict, %delivery, trace_id = telemetry::trace::id(&traceparent), "a delivery is quarantined");
+                let trace_id = telemetry::trace::id(&envelope.traceparent);
+                tracing::warn!(source, verdict, %delivery, trace_id, "a delivery is quarantined");
             }
             *counts.entry((source, verdict)).or_default() += 1;
         }
         for ((source, verdict), count) in counts {
-            metrics::counter!("hooklatch_deliveries_total", "source" => source, "verdict" => verdict).increment(count);
+            metrics::counter!("hooklatch_deliveries_total", "source" => source.clone(), "verdict" => verdict)
+                .increment(count);
         }
     }
 
-    fn outcome(recorded: &Self::Claimed, envelope: &Envelope) -> &'static str {
-        recorded.get(&envelope.delivery()).map_or("nothing_new", |recorded| recorded.verdict)
+    fn outcome(verdicts: &Self::Claimed, envelope: &Envelope) -> &'static str {
+        verdicts.get(&envelope.delivery()).unwrap_or(&"nothing_new")
     }
 
     async fn prune(&self, tx: &mut Transaction) -> Result<bool, ledger::Error> {

@@ -47,12 +47,12 @@ pub fn start(
     process: &mut Process,
 ) -> anyhow::Result<SocketAddr> {
     let publisher = Arc::new(Publisher::new(stream));
-    let routes = route::router(settings, sources, publisher.clone())?;
+    let ingress = Arc::new(route::Ingress::new(settings, sources, publisher.clone())?);
     let listener = telemetry::listen("ingress", settings.listen)?;
     let address = listener.local_addr()?;
 
     let (condition, shutdown) = (process.health.condition("ingress stream", true), process.shutdown.clone());
     process.spawn(async move { publisher.watch(condition, shutdown).await });
-    process.spawn(server::serve(listener, routes, settings.clone(), process.shutdown.clone()));
+    process.spawn(server::serve(listener, ingress, settings.clone(), process.shutdown.clone()));
     Ok(address)
 }

@@ -7,19 +7,17 @@ use std::{
 };
 
 use axum::{
-    Router,
-    extract::State,
     http::{Method, request::Parts},
     response::{IntoResponse, Response},
 };
-use bytes::Bytes;
+use hyper::body::Incoming;
 use jiff::Timestamp;
-use providers::{Opened, Refusal, Reply, Request, Sources, Verifier};
+use metrics::{Counter, Histogram};
+use providers::{Opened, Refusal, Reply, Request, Source, Sources, Verifier};
 use stream::{Outgoing, Publisher};
 use telemetry::trace::Traced;
 use tokio::{sync::Semaphore, time::timeout};
 use tracing::Span;
-use uuid::Uuid;
 
 use crate::{
     Settings,
@@ -35,8 +33,8 @@ const HEAVY: usize = 256 << 10;
 const HEAVY_AT_ONCE: usize = 2;
 const HEAVY_WAIT: Duration = Duration::from_secs(5);
 
-struct Ingress {
-    verifiers: HashMap<String, Verifier>,
+pub(crate) struct Ingress {
+    endpoints: HashMap<String, Endpoint>,
     publisher: Arc<Publisher>,
     budget: Budget,
     heavy: Semaphore,
@@ -44,47 +42,57 @@ struct Ingress {
     reporter: Reporter,
 }
 
-pub(crate) fn router(
-    settings: &Settings,
-    sources: &Sources,
-    publisher: Arc<Publisher>,
-) -> Result<Router, config::Fault> {
-    let verifiers = sources.iter().map(|source| Ok((source.name.clone(), Verifier::new(source.clone())?)));
-    let ingress = Ingress {
-        verifiers: verifiers.collect::<Result<_, config::Fault>>()?,
-        publisher,
-        budget: Budget::new(settings.max_in_flight),
-        heavy: Semaphore::new(HEAVY_AT_ONCE),
-        read_timeout: settings.read_timeout,
-        reporter: Reporter::new(),
-    };
-    // One handler for every path, so that each refusal is counted and its upload is drained.
-    Ok(Router::new().fallback(receive).with_state(Arc::new(ingress)))
-}
-
-async fn receive(State(ingress): State<Arc<Ingress>>, request: axum::extract::Request) -> Response {
-    let (head, body) = request.into_parts();
-    let upload = Upload::new(body, ingress.read_timeout);
-    let name = head.uri.path().strip_prefix("/hooks/").map(|name| name.trim_end_matches('/'));
-    let verifier = name.and_then(|name| ingress.verifiers.get(name));
-    let answer = match verifier {
-        None => Err(Rejection::UnknownSource),
-        Some(_) if head.method != Method::POST => Err(Rejection::Method),
-        Some(verifier) => ingress.accept(verifier, head, upload).await,
-    };
-    match answer {
-        Ok(Some(Reply { header, body })) => ([header], body).into_response(),
-        Ok(None) => ().into_response(),
-        Err(rejection) => {
-            ingress.reporter.report(verifier.map_or("", |verifier| &verifier.source.name), &rejection);
-            rejection.into_response()
-        }
-    }
+/// One source, with its metrics looked up once.
+struct Endpoint {
+    verifier: Verifier,
+    accepted: Counter,
+    acknowledge_time: Histogram,
 }
 
 impl Ingress {
-    async fn accept(&self, verifier: &Verifier, head: Parts, upload: Upload) -> Result<Option<Reply>, Rejection> {
-        let mut share = self.budget.share();
+    pub fn new(settings: &Settings, sources: &Sources, publisher: Arc<Publisher>) -> Result<Self, config::Fault> {
+        let endpoint = |source: &Arc<Source>| {
+            let labels = [("source", source.name.clone())];
+            let endpoint = Endpoint {
+                verifier: Verifier::new(source.clone())?,
+                accepted: metrics::counter!("hooklatch_deliveries_accepted_total", &labels),
+                acknowledge_time: metrics::histogram!("hooklatch_acknowledge_seconds", &labels),
+            };
+            Ok((source.name.clone(), endpoint))
+        };
+        Ok(Self {
+            endpoints: sources.iter().map(endpoint).collect::<Result<_, config::Fault>>()?,
+            publisher,
+            budget: Budget::new(settings.max_in_flight),
+            heavy: Semaphore::new(HEAVY_AT_ONCE),
+            read_timeout: settings.read_timeout,
+            reporter: Reporter::new(),
+        })
+    }
+
+    /// Takes every path, so that each refusal is counted and its upload is drained.
+    pub async fn receive(&self, request: hyper::Request<Incoming>) -> Response {
+        let (head, body) = request.into_parts();
+        let upload = Upload::new(body, self.read_timeout);
+        let name = head.uri.path().strip_prefix("/hooks/").map(|name| name.trim_end_matches('/'));
+        let endpoint = name.and_then(|name| self.endpoints.get(name));
+        let answer = match endpoint {
+            None => Err(Rejection::UnknownSource),
+            Some(_) if head.method != Method::POST => Err(Rejection::Method),
+            Some(endpoint) => self.accept(endpoint, head, upload).await,
+        };
+        match answer {
+            Ok(Some(Reply { header, body })) => ([header], body).into_response(),
+            Ok(None) => ().into_response(),
+            Err(rejection) => {
+                self.reporter.report(endpoint.map_or("", |endpoint| &endpoint.verifier.source.name), &rejection);
+                rejection.into_response()
+            }
+        }
+    }
+
+    async fn accept(&self, endpoint: &Endpoint, head: Parts, upload: Upload) -> Result<Option<Reply>, Rejection> {
+        let (verifier, mut share) = (&endpoint.verifier, self.budget.share());
         let body = upload.read(verifier.source.max_body, &mut share).await?;
         let started = Instant::now();
         let request = Request { headers: head.headers, query: head.uri.query().map(str::to_owned), body };
@@ -111,9 +119,8 @@ impl Ingress {
             .for_each(|span| span.outcome(if published.is_ok() { "accepted" } else { "refused" }, published.is_err()));
         published.map_err(Rejection::Stream)?;
 
-        let labels = [("source", verifier.source.name.clone())];
-        metrics::counter!("hooklatch_deliveries_accepted_total", &labels).increment(deliveries);
-        metrics::histogram!("hooklatch_acknowledge_seconds", &labels).record(started.elapsed());
+        endpoint.accepted.increment(deliveries);
+        endpoint.acknowledge_time.record(started.elapsed());
         Ok(reply)
     }
 }
@@ -143,8 +150,7 @@ impl Ingress {
 
         let (is_batch, mut spans) = (envelopes.len() > 1, vec![server]);
         let stamp = |mut envelope: envelope::Envelope| {
-            envelope.delivery_id = Bytes::copy_from_slice(Uuid::now_v7().as_bytes());
-            envelope.received_at = envelope::nanoseconds(now).unwrap_or_default();
+            envelope.stamp(now);
             // Each event of a batch is a trace of its own.
             spans.push(self.publisher.trace(&mut envelope, |span| {
                 if is_batch { span.linked_to([&*parent]) } else { span.child_of(&parent) }

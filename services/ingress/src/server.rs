@@ -2,6 +2,7 @@
 
 use std::{
     collections::VecDeque,
+    convert::Infallible,
     pin::pin,
     sync::{
         Arc,
@@ -10,16 +11,8 @@ use std::{
     time::Duration,
 };
 
-use axum::Router;
-use futures_util::TryFutureExt;
-use hyper::{
-    server::conn::http1,
-    service::{Service, service_fn},
-};
-use hyper_util::{
-    rt::{TokioIo, TokioTimer},
-    service::TowerToHyperService,
-};
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use telemetry::Shutdown;
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -27,7 +20,7 @@ use tokio::{
 };
 use tokio_util::task::TaskTracker;
 
-use crate::Settings;
+use crate::{Settings, route::Ingress};
 
 /// The most that a request's line and headers may take.
 const MAX_HEAD: usize = 32 << 10;
@@ -41,7 +34,7 @@ struct Seen {
     signed_request: AtomicBool,
 }
 
-pub(crate) async fn serve(listener: TcpListener, routes: Router, settings: Settings, shutdown: Shutdown) {
+pub(crate) async fn serve(listener: TcpListener, ingress: Arc<Ingress>, settings: Settings, shutdown: Shutdown) {
     let tasks = TaskTracker::new();
     let mut open = VecDeque::<(AbortHandle, Arc<Seen>)>::new();
     while let Some(accepted) = shutdown.run_until_cancelled(listener.accept()).await {
@@ -55,7 +48,7 @@ pub(crate) async fn serve(listener: TcpListener, routes: Router, settings: Setti
         };
         let seen = Arc::new(Seen::default());
         let task =
-            tasks.spawn(connection(socket, routes.clone(), seen.clone(), settings.read_timeout, shutdown.clone()));
+            tasks.spawn(connection(socket, ingress.clone(), seen.clone(), settings.read_timeout, shutdown.clone()));
         open.push_back((task.abort_handle(), seen));
     }
     drop(listener);
@@ -74,14 +67,19 @@ fn make_room(open: &mut VecDeque<(AbortHandle, Arc<Seen>)>, limit: usize) {
     }
 }
 
-async fn connection(socket: TcpStream, routes: Router, seen: Arc<Seen>, read_timeout: Duration, shutdown: Shutdown) {
+async fn connection(
+    socket: TcpStream,
+    ingress: Arc<Ingress>,
+    seen: Arc<Seen>,
+    read_timeout: Duration,
+    shutdown: Shutdown,
+) {
     let _ = socket.set_nodelay(true);
-    let routes = TowerToHyperService::new(routes);
-    let service = service_fn(|request| {
+    let service = service_fn(|request| async {
         seen.request.store(true, Relaxed);
-        routes
-            .call(request)
-            .inspect_ok(|response| _ = seen.signed_request.fetch_or(response.status().is_success(), Relaxed))
+        let response = ingress.receive(request).await;
+        seen.signed_request.fetch_or(response.status().is_success(), Relaxed);
+        Ok::<_, Infallible>(response)
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(KEEP_ALIVE).max_buf_size(MAX_HEAD).max_header_size(MAX_HEAD);

@@ -45,14 +45,15 @@ pub(crate) async fn create(tx: &mut Transaction, statement: &str, params: usize)
         [] => format!("{statement}\n; get diagnostics hooklatch_rows = row_count;"),
         _ => format!("for hooklatch_row in {statement}\nloop hooklatch_rows := hooklatch_rows + 1; end loop;"),
     };
+    // The second is in SQL, so that PostgreSQL writes it into the calling query.
     let definitions = format!(
         "create or replace function {function}_typed({}) returns bigint language plpgsql as $hooklatch$
             #variable_conflict use_column
             declare hooklatch_rows bigint := 0; hooklatch_row record;
             begin {run} return hooklatch_rows; end
          $hooklatch$;
-         create or replace function {function}(params jsonb) returns bigint language plpgsql as $hooklatch$
-            begin return {function}_typed({arguments}); end
+         create or replace function {function}(params jsonb) returns bigint language sql as $hooklatch$
+            select {function}_typed({arguments})
          $hooklatch$",
         types.join(", ")
     );

@@ -73,10 +73,12 @@ impl Transactional for Sql {
         let mut outcomes = Vec::new();
         // In their order, since one statement may make the row that the next changes.
         for run in attempts.chunk_by(|a, b| a.input.statement == b.input.statement) {
-            let sql =
-                format!("select {}(params) from unnest($1) as params", run[0].input.statement.function(tx.schema()));
+            let sql = format!(
+                "select array(select {}(params) from unnest($1) as params)",
+                run[0].input.statement.function(tx.schema())
+            );
             let params = column(run, |attempt| clean_json(attempt.input.params.clone().into()));
-            let rows: Vec<i64> = sqlx::query_scalar(AssertSqlSafe(sql)).bind(params).fetch_all(&mut **tx).await?;
+            let rows: Vec<i64> = sqlx::query_scalar(AssertSqlSafe(sql)).bind(params).fetch_one(&mut **tx).await?;
             outcomes.extend(run.iter().zip(rows).map(|(attempt, rows)| match rows {
                 0 if attempt.input.needs_row => {
                     Outcome::retry("no row was changed; if that is no fault, set `needs_row = false`")

@@ -3,13 +3,14 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
+    time::Duration,
 };
 
 use consumer::Claim;
-use envelope::{Envelope, Key};
+use envelope::{Compression, Envelope, Key};
 use jiff::Timestamp;
 use ledger::{
-    Error, Retention, Transaction,
+    Error, Guard, Retention, Transaction,
     effect::{
         Action, Heads, State, actions, pauses,
         receipts::{self, Receipt},
@@ -19,8 +20,10 @@ use ledger::{
     manifest::Manifest,
 };
 
-use super::{Runtime, replays, transactional};
+use super::{BEFORE_HISTORY, Runtime, replays, transactional};
 use crate::planner::Plan;
+
+const SMALL_BATCH: usize = 32;
 
 pub(super) struct Claimer {
     pub runtime: Arc<Runtime>,
@@ -35,7 +38,7 @@ pub(super) struct Claimer {
 #[derive(Default)]
 pub(super) struct Claimed {
     actions: Vec<Action>,
-    /// By event, for those that got a receipt.
+    /// For spans: by event, for those that got a receipt.
     outcomes: HashMap<Option<Key>, &'static str>,
 }
 
@@ -43,6 +46,11 @@ impl Claim for Claimer {
     /// The actions of each envelope that is the effect's business, by its index in the batch.
     type Prepared = Vec<(usize, Vec<Action>)>;
     type Claimed = Claimed;
+
+    /// Nothing until events come by the thousand each second, and then up to 25 ms.
+    fn gather(size: usize) -> Duration {
+        Duration::from_micros(250) * size.saturating_sub(SMALL_BATCH).min(100) as u32
+    }
 
     /// Duplicates are planned too, and their plans thrown away. That way a receipt is written once, with its result.
     fn prepare(&self, envelopes: &[Envelope]) -> Self::Prepared {
@@ -57,7 +65,11 @@ impl Claim for Claimer {
             let actions = (is_new && is_addressed).then(|| self.planner.plan(event, now))?;
             Some((index, actions.or_else(|| event.replay.as_ref().map(|_| Vec::new()))?))
         };
-        tokio::task::block_in_place(|| envelopes.iter().enumerate().filter_map(plan).collect())
+        let plan_all = || envelopes.iter().enumerate().filter_map(plan).collect();
+        // Handing this thread's other tasks over takes longer than planning a few events. Only large bodies are compressed.
+        let is_quick =
+            envelopes.len() <= SMALL_BATCH && envelopes.iter().all(|event| event.compression() == Compression::None);
+        if is_quick { plan_all() } else { tokio::task::block_in_place(plan_all) }
     }
 
     async fn claim(
@@ -104,7 +116,7 @@ impl Claim for Claimer {
         })
     }
 
-    fn committed(&self, Claimed { actions, .. }: Claimed) {
+    fn committed(&self, _: &[Envelope], Claimed { actions, .. }: Claimed) {
         self.runtime.report(&actions);
         if actions.iter().any(|action| action.state == State::Pending) {
             self.runtime.wake.notify_one();
@@ -134,7 +146,7 @@ impl Claimer {
     fn skip_reason(&self, event: &Envelope, manifest: &Manifest, now: Timestamp) -> Option<String> {
         // A stream that someone else set up may keep events for longer than the ledger keeps their receipts.
         if event.replay.is_none() && event.received() < now - self.retention.history {
-            return Some("it arrived longer ago than `retention.history`, so it may have been acted on".into());
+            return Some(BEFORE_HISTORY.into());
         }
         // An effect that was added to a running system leaves the past alone, unless a replay or backfill names it.
         let is_named = event.named_effects.contains(&self.key)
@@ -170,8 +182,14 @@ async fn new_actions(
     now: Timestamp,
 ) -> Result<Vec<Action>, Error> {
     let claimed = receipts::claim(tx, &receipts, now).await?;
+    if Guard::Claim.is_off() {
+        let actions = receipts.into_iter().flat_map(|receipt| receipt.actions);
+        return Ok(actions.map(|action| Action { key: Key::new_v4(), ..action }).collect());
+    }
     receipts.retain(|receipt| receipt.event.key().is_some_and(|key| claimed.contains(&key)));
-    outcomes.extend(receipts.iter().map(|receipt| (receipt.event.key(), receipt.outcome().0)));
+    if telemetry::trace::is_on() {
+        outcomes.extend(receipts.iter().map(|receipt| (receipt.event.key(), receipt.outcome().0)));
+    }
 
     let keys: Vec<Key> = receipts.iter().flat_map(|receipt| &receipt.actions).map(|action| action.key).collect();
     if keys.is_empty() {

@@ -14,7 +14,7 @@ use envelope::Key;
 use futures_util::{FutureExt, future::BoxFuture};
 use jiff::Timestamp;
 use ledger::{
-    Ledger,
+    Guard, Ledger,
     effect::{Action, Heads, Lead, Standing, State, Trace},
 };
 use provider_api::Api;
@@ -36,6 +36,8 @@ const POLL: Duration = Duration::from_secs(1);
 
 /// The least that it sleeps while work is due that it cannot take, because another process has it.
 const BUSY_POLL: Duration = Duration::from_millis(50);
+
+const BEFORE_HISTORY: &str = "it arrived longer ago than `retention.history`, so it may have been acted on";
 
 pub(crate) enum Destination {
     Transactional(Arc<dyn transactional::Apply>),
@@ -155,6 +157,7 @@ impl Runtime {
     /// Gives what a pending action is to write, or stops it: it is stale, tied, or too late.
     fn judge(&self, action: &mut Action, heads: &HashMap<Key, Heads>, now: Timestamp) -> Option<Lead> {
         let order = action.resource.and_then(|resource| heads.get(&resource)).zip(action.content.claim.as_ref());
+        let order = order.filter(|_| !Guard::Position.is_off());
         match order.map_or(Standing::Leads(Lead::default()), |(heads, claim)| heads.standing(action.key, claim)) {
             Standing::Stale(reason) => action.stop(State::Stale, Some(reason), now),
             Standing::Tied(reason) => {

@@ -14,7 +14,7 @@ use ledger::{
     },
 };
 
-use super::Runtime;
+use super::{BEFORE_HISTORY, Runtime};
 
 fn key(event: &Envelope) -> Key {
     event.key().unwrap_or_default()
@@ -102,7 +102,7 @@ fn narrow(receipt: &mut Receipt, replay: &Replay, earlier: &[(Key, String, bool)
         false => is_among(&replay.only, *key),
     }));
     if is_old && open.is_empty() {
-        receipt.skip("it arrived longer ago than `retention.history`, so it may have been acted on".into());
+        receipt.skip(BEFORE_HISTORY.into());
     } else if is_old || !replay.only.is_empty() {
         let is_open = |action: &Action| {
             open.iter().any(|(key, rule, _)| {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use envelope::{Envelope, Key};
+use envelope::{Envelope, Key, Message};
 use jiff::Timestamp;
 use sqlx::{
     FromRow, Postgres, Row,
@@ -13,7 +13,7 @@ use sqlx::{
 use uuid::Uuid;
 
 use super::{Action, Claim, Content, State, Trace};
-use crate::{Error, Time, Transaction, column, inbox::pack, journal, values::brief};
+use crate::{Error, Guard, Time, Transaction, column, journal, values::brief};
 
 /// Which of these keys have an action, or had one.
 pub async fn existing(tx: &mut Transaction, keys: &[Key]) -> Result<HashSet<Key>, Error> {
@@ -33,6 +33,8 @@ pub async fn insert<'e>(
     if actions.is_empty() {
         return Ok(());
     }
+    let actions = &mut Vec::from_iter(actions)[..];
+    actions.sort_by_key(|action| action.key);
     bind_progress(tx.query(include_str!("../../sql/actions_insert.sql")), actions)
         .bind(column(actions, |action| action.event_key))
         .bind(column(actions, |action| action.resource))
@@ -61,7 +63,14 @@ pub async fn insert<'e>(
             .execute(&mut **tx)
             .await?;
     }
-    add_history(tx, &Vec::from_iter(actions)).await
+    add_history(tx, actions).await
+}
+
+/// An envelope as an unfinished action keeps it.
+fn pack(envelope: &Envelope) -> Vec<u8> {
+    let mut envelope = Envelope { replay: None, ..envelope.clone() };
+    envelope.compress();
+    envelope.encode_to_vec()
 }
 
 /// Locks up to `limit` actions in `state` whose `due_at` has passed: live ones first, then by that time.
@@ -155,7 +164,7 @@ pub async fn update<'a>(tx: &mut Transaction, actions: &'a [Action]) -> Result<V
     if actions.is_empty() {
         return Ok(Vec::new());
     }
-    let query = bind_progress(tx.query(include_str!("../../sql/actions_update.sql")), actions);
+    let query = bind_progress(tx.query(include_str!("../../sql/actions_update.sql")), &Vec::from_iter(actions));
     let rows = query.bind(column(actions, |action| action.fence)).fetch_all(&mut **tx).await?;
     let written: HashSet<Key> = rows.iter().map(|row| row.try_get(0)).collect::<Result<_, _>>()?;
     let (written, late): (Vec<_>, Vec<_>) = actions.iter().partition(|action| written.contains(&action.key));
@@ -192,12 +201,13 @@ pub async fn renew(tx: &mut Transaction, leases: &[(Key, Uuid)], until: Timestam
 
 /// Notes that the attempt is about to pass its point of no return. False if the lease is lost.
 pub async fn mark_sending(tx: &mut Transaction, key: Key, lease: Uuid) -> Result<bool, Error> {
-    let query = tx.query("update {schema}.actions set sending = true where effect_key = $1 and lease = $2");
-    Ok(query.bind(key).bind(lease).execute(&mut **tx).await?.rows_affected() == 1)
+    let query = tx.query("update {schema}.actions set sending = $3 where effect_key = $1 and lease = $2");
+    let marked = query.bind(key).bind(lease).bind(!Guard::Sending.is_off()).execute(&mut **tx).await?;
+    Ok(marked.rows_affected() == 1 || Guard::Fence.is_off())
 }
 
 /// Binds `$1` to `$13`: the key, and the columns that change over an action's life.
-fn bind_progress<'q>(query: Query<'q, Postgres, PgArguments>, actions: &[Action]) -> Query<'q, Postgres, PgArguments> {
+fn bind_progress<'q>(query: Query<'q, Postgres, PgArguments>, actions: &[&Action]) -> Query<'q, Postgres, PgArguments> {
     query
         .bind(column(actions, |action| action.key))
         .bind(column(actions, |action| action.state.word()))
@@ -236,7 +246,8 @@ async fn add_history(tx: &mut Transaction, actions: &[&Action]) -> Result<(), Er
         .await?;
     }
     let now = Timestamp::now();
-    journal::count(tx, &Vec::from_iter(actions.iter().filter_map(|action| Some((now, "", action.result()?))))).await
+    let counts = journal::Counts::from_iter(actions.iter().filter_map(|action| Some((now, "", action.result()?))));
+    counts.add(tx).await
 }
 
 impl FromRow<'_, PgRow> for Action {

@@ -32,10 +32,15 @@ impl Receipt<'_> {
 
 /// Gives the events that had no receipt. Their keys must be distinct.
 pub async fn claim(tx: &mut Transaction, receipts: &[Receipt<'_>], now: Timestamp) -> Result<HashSet<Key>, Error> {
-    // As text, because PostgreSQL has no arrays of arrays that differ in length.
-    let keys =
-        |receipt: &Receipt| format!("{{{}}}", column(&receipt.actions, |action| action.key.to_string()).join(","));
-    let query = (tx.query_scalar(include_str!("../../sql/receipts_claim.sql")))
+    let receipts = &mut Vec::from_iter(receipts)[..];
+    receipts.sort_by_cached_key(|receipt| receipt.event.key());
+    let mut actions = Vec::new();
+    let slices = column(receipts, |receipt| {
+        let first = actions.len() as i32 + 1;
+        actions.extend(receipt.actions.iter().map(|action| action.key));
+        (first, actions.len() as i32)
+    });
+    let query = (tx.query_scalar::<Vec<Key>>(include_str!("../../sql/receipts_claim.sql")))
         .bind(Time(now))
         .bind(column(receipts, |receipt| receipt.event.key()))
         .bind(column(receipts, |receipt| receipt.event.fingerprint()))
@@ -43,8 +48,10 @@ pub async fn claim(tx: &mut Transaction, receipts: &[Receipt<'_>], now: Timestam
         .bind(column(receipts, |receipt| clean(&receipt.event.event_id)))
         .bind(column(receipts, |receipt| receipt.outcome().0))
         .bind(column(receipts, |receipt| receipt.outcome().1.map(brief)))
-        .bind(column(receipts, keys));
-    Ok(query.fetch_all(&mut **tx).await?.into_iter().collect())
+        .bind(column(&slices, |(first, _)| *first))
+        .bind(column(&slices, |(_, last)| *last))
+        .bind(actions);
+    Ok(query.fetch_one(&mut **tx).await?.into_iter().collect())
 }
 
 /// The version of each of these events that has a receipt.

@@ -8,13 +8,11 @@ use async_nats::{
     jetstream::{Context, message::PublishMessage},
 };
 use bytes::Bytes;
-use envelope::{Bundle, Message};
+use envelope::Bundle;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::unavailable;
 use crate::{Error, Outgoing, publisher::DEADLINE};
-
-const MAX_BUNDLE: usize = 256 << 10;
 
 /// One being synced and one behind it. More would only make each bundle smaller.
 const IN_FLIGHT: usize = 2;
@@ -36,7 +34,7 @@ pub(super) struct Target {
 
 impl Target {
     pub fn new(subject: &str, max_envelope: usize) -> Self {
-        Self { subject: subject.into(), cap: max_envelope.min(MAX_BUNDLE) }
+        Self { subject: subject.into(), cap: max_envelope.min(Bundle::FULL) }
     }
 }
 
@@ -94,7 +92,7 @@ async fn run(jetstream: Context, mut queue: mpsc::UnboundedReceiver<Waiting>, ta
         tokio::spawn(async move {
             let (envelopes, callers) =
                 bundle.into_iter().map(|waiting| (waiting.bytes, waiting.acknowledged)).unzip::<_, _, _, Vec<_>>();
-            let result = send(&jetstream, subject, Bundle { envelopes }).await;
+            let result = send(&jetstream, subject, envelopes).await;
             drop(slot);
             callers.into_iter().for_each(|caller| drop(caller.send(result.clone())));
         });
@@ -115,8 +113,8 @@ fn fill(queue: impl Iterator<Item = Waiting>, cap: usize) -> (Vec<Waiting>, Opti
 }
 
 /// There is no `Nats-Msg-Id`: the broker would then hide duplicates and changed payloads from the inbox.
-async fn send(jetstream: &Context, subject: Subject, bundle: Bundle) -> Result<(), Error> {
-    let message = PublishMessage::build().payload(bundle.encode_to_vec().into());
+async fn send(jetstream: &Context, subject: Subject, envelopes: Vec<Bytes>) -> Result<(), Error> {
+    let message = PublishMessage::build().payload(Bundle::seal(envelopes).into());
     // The first wait only queues the message; the second is the acknowledgement.
     let publish = async { jetstream.send_publish(subject, message).await?.await };
     tokio::time::timeout(DEADLINE, publish).await.map_err(unavailable)?.map(drop).map_err(unavailable)

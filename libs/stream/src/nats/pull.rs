@@ -6,14 +6,14 @@ use async_nats::{
 };
 use async_trait::async_trait;
 use bytes::Bytes;
-use envelope::{Batch, Bundle, Message, Position};
+use envelope::{Batch, Bundle, Position};
 use futures_util::{FutureExt, StreamExt};
 
 use super::{FRAMING, timestamp, unavailable};
 use crate::{Error, Extent, Subscription};
 
 /// Messages on their way to one process. If it dies, they wait for the takeover time.
-const PREFETCH: usize = 256;
+const PREFETCH: usize = 128;
 const PREFETCH_BYTES: usize = 8 << 20;
 
 pub(super) struct Pull {
@@ -46,8 +46,8 @@ impl Pull {
         let position = Position { partition: 0, offset: info.stream_sequence as i64, stored_at };
         self.unacknowledged.extend(message.reply.clone());
 
-        match Bundle::decode(message.payload.clone()) {
-            Ok(Bundle { envelopes }) if !envelopes.is_empty() => {
+        match Bundle::open(message.payload.clone()) {
+            Ok(envelopes) if !envelopes.is_empty() => {
                 envelopes.into_iter().for_each(|envelope| batch.push(position, envelope));
             }
             _ => batch.push_undecodable(position, "not a bundle of envelopes".into(), message.payload.clone()),

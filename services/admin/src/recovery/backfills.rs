@@ -92,10 +92,6 @@ impl New<'_> {
     }
 }
 
-pub(super) fn has_subscriptions(source: &Source) -> bool {
-    source.api.as_ref().is_some_and(|api| matches!(api.feed, Feed::Stripe | Feed::Paddle))
-}
-
 pub(super) async fn find(admin: &Admin, narrow: impl FnOnce(&mut Conditions) -> Result<()>) -> Result<Vec<Fetch>> {
     let select = "select id, created_at, source, purpose, objects, actor, state, seen, missing, error, due_at from {schema}.fetches where true";
     let mut conditions = Conditions::new(select, admin.inbox.schema());
@@ -118,7 +114,7 @@ async fn start_backfill(Operator(actor): Operator, admin: State, Json(order): Js
     let refusal = match source.api.as_ref().map(|api| &api.feed) {
         None => Some("the source has no `api` settings"),
         Some(Feed::Poll { .. }) => Some("a polling source fetches by itself"),
-        _ if order.objects && !has_subscriptions(source) => Some("only Stripe and Paddle have subscriptions to load"),
+        _ if order.objects && !source.can_read_objects() => Some("only Stripe and Paddle have subscriptions to load"),
         _ if order.objects == order.since.is_some() => Some("ask either for events since some time, or for objects"),
         _ => None,
     };

@@ -8,7 +8,6 @@ use envelope::{Key, Scope};
 use jiff::Timestamp;
 use ledger::{Transaction, erasures, journal};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
@@ -63,8 +62,10 @@ async fn erase(Operator(actor): Operator, admin: State, Json(request): Json<Eras
     let find =
         tx.query_as::<(Key, query::At)>("select event_key, received_at from {schema}.events where subject_key = $1");
     let (events, times): (Vec<_>, Vec<_>) = find.bind(subject).fetch_all(&mut *tx).await?.into_iter().unzip();
-    let scrub = tx.query_scalar::<Value>(include_str!("../../sql/erase_inbox.sql")).bind(&events).bind(subject);
-    let counts = serde_json::from_value(scrub.fetch_one(&mut *tx).await?).unwrap_or_default();
+    let scrub = tx.query_as::<(Vec<Key>, i64)>(include_str!("../../sql/erase_inbox.sql")).bind(&events).bind(subject);
+    let (deliveries, entries) = scrub.fetch_one(&mut *tx).await?;
+    let payloads = ledger::payloads::remove(&mut tx, &deliveries).await? as i64;
+    let counts = BTreeMap::from([("payloads".into(), payloads), ("quarantine entries".into(), entries)]);
     let mut erased =
         Erased { events: events.len(), rows: BTreeMap::from([("inbox".into(), counts)]), remains: Vec::new() };
     finish(tx).await?;

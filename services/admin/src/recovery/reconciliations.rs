@@ -12,7 +12,7 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use uuid::Uuid;
 
 use super::{
-    backfills::{self, Fetch, New, has_subscriptions},
+    backfills::{self, Fetch, New},
     differences::{self, Difference, Kind},
 };
 use crate::{
@@ -85,7 +85,7 @@ async fn reconcile(Operator(actor): Operator, admin: State, Json(request): Json<
         tx.query("insert into {schema}.reconciliations values ($1, $2, $3, $4)").bind(id).bind(window.0).bind(window.1);
     insert.bind(ledger::column(&sources, |source| source.scope.source.as_str())).execute(&mut *tx).await?;
     for source in sources {
-        let lists_objects = has_subscriptions(source) && granted.contains(&source.scope.source);
+        let lists_objects = source.can_read_objects() && granted.contains(&source.scope.source);
         for objects in [has_events(source).then_some(false), lists_objects.then_some(true)].into_iter().flatten() {
             let (only_ids, named_effects) = Default::default();
             New { source, actor: &actor, window, objects, only_ids, named_effects, reconciliation: Some(id) }

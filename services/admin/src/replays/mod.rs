@@ -154,10 +154,10 @@ pub(crate) async fn ensure_event(
         ledger::inbox::claim(&mut inbox, &[&envelope]).await?;
         return Ok(inbox.commit().await.map(|()| true)?);
     }
-    let is_stored = inbox.query_scalar(
-        "select exists (select from {schema}.events e join {schema}.payloads p on p.delivery_id = coalesce(accepted_id, e.delivery_id) where event_key = $1)",
-    );
-    Ok(is_stored.bind(action.event_key).fetch_one(&mut *inbox).await?)
+    let version =
+        inbox.query_scalar("select coalesce(accepted_id, delivery_id) from {schema}.events where event_key = $1");
+    let Some(delivery) = version.bind(action.event_key).fetch_optional(&mut *inbox).await? else { return Ok(false) };
+    Ok(ledger::payloads::get(&mut inbox, delivery).await?.is_some())
 }
 
 /// Start a replay, or its preview

@@ -207,7 +207,7 @@ async fn send_page(
 
 /// The inbox's copy, or after that has expired the one that an unfinished action keeps.
 async fn find_envelope(inbox: &mut Transaction, effects: &[&Effect], event: &Event) -> Result<Option<Envelope>> {
-    let mut envelope = events::envelope(inbox, event.payload_id).await?;
+    let mut envelope = ledger::payloads::get(inbox, event.payload_id).await?;
     for effect in effects.iter().take(if envelope.is_none() { usize::MAX } else { 0 }) {
         let mut tx = effect.ledger.begin().await?;
         let kept = tx.query_scalar::<Vec<u8>>(

@@ -70,7 +70,7 @@ async fn case_09_a_changed_payload_is_quarantined_and_causes_nothing() {
     rig.settle(&["inbox", "mail"]).await;
 
     assert_eq!(rig.sql(COUNTS).await, ["evt_1|4|0|3"]);
-    let kept = "select event_id from @inbox.quarantine join @inbox.payloads using (delivery_id)";
+    let kept = "select event_id from @inbox.quarantine join @inbox.payloads on delivery_id = any (deliveries)";
     assert_eq!(rig.sql(kept).await, ["evt_1", "evt_1"], "one entry for each other version");
     let mails = rig.mailpit.messages().await.unwrap();
     assert_eq!(Vec::from_iter(mails.iter().map(|mail| mail.snippet.as_str())), ["We received 15.00 USD."]);

@@ -50,7 +50,8 @@ async fn what_is_signed_but_unusable_is_kept_and_claims_no_key() {
         all.deliver(body).await;
     }
     rig.settle(&["inbox", "mail"]).await;
-    let reasons = rig.sql("select reason from @inbox.quarantine join @inbox.payloads using (delivery_id)").await;
+    let reasons =
+        rig.sql("select reason from @inbox.quarantine join @inbox.payloads on delivery_id = any (deliveries)").await;
     assert_eq!(reasons.len(), 4);
     assert_contains(&reasons.join("\n"), &["not JSON", "no ID", "test-mode"]);
     assert!(rig.subjects().await.is_empty());

@@ -214,11 +214,11 @@ async fn past_the_history_a_replay_touches_only_unfinished_work() {
     // As pruning leaves it after 121 days, with the payload kept for an open quarantine entry.
     let mut connection = rig.connect().await;
     let stored: Vec<u8> =
-        sqlx::query_scalar("select envelope from hooklatch_inbox.payloads").fetch_one(&mut connection).await.unwrap();
-    let mut old = envelope::Envelope::open(stored.into()).unwrap();
+        sqlx::query_scalar("select bundle from hooklatch_inbox.payloads").fetch_one(&mut connection).await.unwrap();
+    let mut old = envelope::Envelope::open(envelope::Bundle::open(stored.into()).unwrap().remove(0)).unwrap();
     old.received_at -= 121 * 86_400 * 1_000_000_000;
-    let age =
-        sqlx::query("update hooklatch_inbox.payloads set envelope = $1").bind(envelope::Message::encode_to_vec(&old));
+    let age = sqlx::query("update hooklatch_inbox.payloads set bundle = $1")
+        .bind(envelope::Bundle::seal(vec![envelope::Message::encode_to_vec(&old).into()]));
     age.execute(&mut connection).await.unwrap();
     rig.sql("delete from @app.actions; delete from @app.receipts").await;
 

@@ -17,7 +17,7 @@ async fn payloads_and_history_go_but_keys_and_unfinished_work_stay() {
     // A process prunes as it starts.
     let all = rig.serve("all").await;
     rig.await_sql(
-        "select count(*), count(reason) from @inbox.payloads left join @inbox.quarantine using (delivery_id)",
+        "select count(*), count(reason) from @inbox.payloads cross join unnest(deliveries) as delivery_id left join @inbox.quarantine using (delivery_id)",
         &["1|1"],
     )
     .await;

@@ -1,3 +1,5 @@
+use envelope::{Bundle, Bytes, Envelope};
+use futures_util::future::join_all;
 use serde_json::json;
 use sqlx::AssertSqlSafe;
 
@@ -15,16 +17,17 @@ async fn tables_with(rig: &Rig, text: &str) -> Vec<String> {
         .await
     {
         let mut has_it = !rig.sql(&format!("select 1 from {table} t where t::text like '%{text}%'")).await.is_empty();
-        if table.ends_with(".payloads") || table.ends_with(".contents") {
-            let select = sqlx::query_scalar::<_, Vec<u8>>(AssertSqlSafe(format!("select envelope from {table}")));
-            let body = |bytes: Vec<u8>| envelope::Envelope::open(bytes.into()).unwrap().payload().unwrap();
-            has_it |= select
-                .fetch_all(&mut rig.connect().await)
-                .await
-                .unwrap()
-                .into_iter()
-                .any(|bytes| String::from_utf8_lossy(&body(bytes)).contains(text));
-        }
+        let stored = async |column| {
+            let select = sqlx::query_scalar::<_, Vec<u8>>(AssertSqlSafe(format!("select {column} from {table}")));
+            select.fetch_all(&mut rig.connect().await).await.unwrap().into_iter().map(Bytes::from)
+        };
+        let envelopes: Vec<_> = match table.rsplit('.').next() {
+            Some("payloads") => stored("bundle").await.flat_map(|bundle| Bundle::open(bundle).unwrap()).collect(),
+            Some("contents") => stored("envelope").await.collect(),
+            _ => Vec::new(),
+        };
+        let body = |bytes| Envelope::open(bytes).unwrap().payload().unwrap();
+        has_it |= envelopes.into_iter().any(|bytes| String::from_utf8_lossy(&body(bytes)).contains(text));
         found.extend(has_it.then_some(table));
     }
     found
@@ -85,4 +88,32 @@ async fn case_53_an_erased_person_does_not_come_back_and_nothing_repeats() {
     // What they do from now on is new.
     rig.in_turn(&all, "contacts", &[&customer("evt_8", now() + 5, "cus_1", "back@example.com")]).await;
     assert_eq!(rig.sql("select count(*) from @contacts.records").await, ["2"]);
+}
+
+#[tokio::test]
+async fn erasing_and_pruning_a_shared_row_touch_only_their_own_payloads() {
+    let settings = admin();
+    let rig = Rig::new(&[&settings, BILLING]).await;
+    let event =
+        |number, email| customer(&format!("evt_{number}"), 1, &format!("cus_{number}"), &format!("{email}{number}@"));
+    let ingress = rig.serve("ingress").await;
+    join_all((0..10).map(|number| ingress.deliver(event(number, "first")))).await;
+    ingress.deliver(event(7, "changed")).await;
+    let all = rig.serve("all").await;
+    rig.settle(&["inbox"]).await;
+    assert_eq!(rig.sql("select count(*) < 6 from @inbox.payloads").await, ["t"], "they share rows");
+
+    rig.succeed("erase --subject cus_3 --yes").await;
+    assert_eq!(tables_with(&rig, "first3@").await, [""; 0]);
+    let progress = rig.ask("replay --yes").await["progress"].take();
+    assert_eq!([&progress["expired"], &progress["handled"]], [1, 9]);
+    all.stop().await;
+
+    // The open quarantine entry keeps both of its versions, and no neighbour.
+    rig.migrate(&[&settings, "retention.payloads = '1ms'", BILLING]).await;
+    let _all = rig.serve("all").await;
+    rig.await_sql("select sum(cardinality(deliveries)) from @inbox.payloads", &["2"]).await;
+    for (text, tables) in [("first7@", 1), ("changed7@", 1), ("first6@", 0)] {
+        assert_eq!(tables_with(&rig, text).await.len(), tables, "{text}");
+    }
 }

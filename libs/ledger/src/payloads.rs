@@ -1,0 +1,132 @@
+//! The inbox's envelopes. Those that are claimed together share a row, and are compressed together.
+//!
+//! A delivery's ID begins with its time. A row holds deliveries of one period of about a second, and is indexed by the
+//! lowest of them. So one short range of the index finds any delivery, and the same index serves to prune by age.
+
+use envelope::{Bundle, Envelope, Message};
+use jiff::Timestamp;
+use uuid::{Builder, Uuid};
+
+use crate::{Error, Transaction, column};
+
+/// Reading or erasing one envelope opens its whole row. Beyond this size, a row hardly compresses any better.
+const FULL: usize = Bundle::FULL / 2;
+
+/// Rows for each pruning.
+const BATCH: i64 = 200;
+
+/// The lowest ID of the delivery's period. An ID's first 48 bits are milliseconds.
+fn period(delivery: Uuid) -> Uuid {
+    Uuid::from_u128(delivery.as_u128() >> 90 << 90)
+}
+
+pub async fn add(tx: &mut Transaction, deliveries: &[&Envelope]) -> Result<(), Error> {
+    let encoded = column(deliveries, |delivery| (delivery.delivery(), delivery.encode_to_vec()));
+    insert(tx, rows(encoded)).await
+}
+
+/// Groups encoded envelopes into rows.
+fn rows(mut envelopes: Vec<(Uuid, Vec<u8>)>) -> Vec<Vec<(Uuid, Vec<u8>)>> {
+    envelopes.sort_by_key(|(delivery, _)| *delivery);
+    let (mut rows, mut size) = (Vec::<Vec<(Uuid, _)>>::new(), 0);
+    for (delivery, bytes) in envelopes {
+        size += bytes.len();
+        match rows.last_mut().filter(|row| size <= FULL && period(row[0].0) == period(delivery)) {
+            Some(row) => row.push((delivery, bytes)),
+            None => {
+                size = bytes.len();
+                rows.push(vec![(delivery, bytes)]);
+            }
+        }
+    }
+    rows
+}
+
+async fn insert(tx: &mut Transaction, rows: Vec<Vec<(Uuid, Vec<u8>)>>) -> Result<(), Error> {
+    if rows.is_empty() {
+        return Ok(());
+    }
+    let (mut deliveries, mut starts, mut ends, mut bundles) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    for row in rows {
+        starts.push(deliveries.len() as i32 + 1);
+        deliveries.extend(row.iter().map(|(delivery, _)| *delivery));
+        ends.push(deliveries.len() as i32);
+        bundles.push(Bundle::seal(row.into_iter().map(|(_, bytes)| bytes.into()).collect()));
+    }
+    let insert = tx.query(include_str!("../sql/payloads_add.sql"));
+    insert.bind(deliveries).bind(starts).bind(ends).bind(bundles).execute(&mut **tx).await?;
+    Ok(())
+}
+
+/// Nothing if it has expired or was erased.
+pub async fn get(tx: &mut Transaction, delivery: Uuid) -> Result<Option<Envelope>, Error> {
+    let query = tx.query_scalar::<Vec<u8>>(
+        "select bundle from {schema}.payloads where lowest between $1 and $2 and $2 = any (deliveries)",
+    );
+    let bundle = query.bind(period(delivery)).bind(delivery).fetch_optional(&mut **tx).await?;
+    let envelopes = bundle.and_then(|bundle| Bundle::open(bundle.into()).ok()).into_iter().flatten();
+    Ok(envelopes.filter_map(|bytes| Envelope::open(bytes).ok()).find(|envelope| envelope.delivery() == delivery))
+}
+
+/// Gives how many of the deliveries had a payload.
+pub async fn remove(tx: &mut Transaction, deliveries: &[Uuid]) -> Result<usize, Error> {
+    exclude_rewrites(tx).await?;
+    let mut removed = 0;
+    // A few at a time, as each brings its whole row into memory.
+    for deliveries in deliveries.chunks(BATCH as usize) {
+        let take = tx.query_as::<(Vec<Uuid>, Vec<u8>)>(include_str!("../sql/payloads_take.sql"));
+        let take = take.bind(column(deliveries, |delivery| period(*delivery))).bind(deliveries);
+        for (mut kept, bundle) in take.fetch_all(&mut **tx).await? {
+            let count = kept.len();
+            kept.retain(|delivery| !deliveries.contains(delivery));
+            removed += count - kept.len();
+            put_back(tx, bundle, &kept).await?;
+        }
+    }
+    Ok(removed)
+}
+
+/// Removes some of those that were received `before`, and gives whether there may be more.
+pub(crate) async fn prune(tx: &mut Transaction, before: Timestamp) -> Result<bool, Error> {
+    exclude_rewrites(tx).await?;
+    let oldest = Builder::from_unix_timestamp_millis(before.as_millisecond().max(0) as u64, &[0; 10]).into_uuid();
+    let prune = tx.query_as::<(Vec<Uuid>, Option<Vec<u8>>)>(include_str!("../sql/payloads_prune.sql"));
+    let rows = prune.bind(oldest).bind(BATCH).fetch_all(&mut **tx).await?;
+    let has_more = rows.len() == BATCH as usize;
+    for (kept, bundle) in rows {
+        put_back(tx, bundle.unwrap_or_default(), &kept).await?;
+    }
+    Ok(has_more)
+}
+
+/// A row is rewritten by deleting it and inserting what stays. A rival would not see that new row, and so would leave
+/// in it what it had come to erase. Claims and readers do not wait for this lock.
+async fn exclude_rewrites(tx: &mut Transaction) -> Result<(), Error> {
+    tx.query("select pg_advisory_xact_lock('{schema}.payloads'::regclass::oid::bigint)").execute(&mut **tx).await?;
+    Ok(())
+}
+
+/// Stores again those envelopes of a deleted row that are to be `kept`.
+async fn put_back(tx: &mut Transaction, bundle: Vec<u8>, kept: &[Uuid]) -> Result<(), Error> {
+    let keep = |bytes: envelope::Bytes| {
+        let delivery = Envelope::open(bytes.clone()).ok()?.delivery();
+        kept.contains(&delivery).then(|| (delivery, bytes.into()))
+    };
+    insert(tx, rows(Bundle::open(bundle.into()).into_iter().flatten().filter_map(keep).collect())).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_ends_with_its_period_or_when_it_is_full() {
+        let envelope = |(milliseconds, size)| {
+            (Builder::from_unix_timestamp_millis(milliseconds, &[7; 10]).into_uuid(), vec![0; size])
+        };
+        let envelopes = [(1024, 3), (0, 1), (1023, 2), (1025, FULL), (1026, 4), (1027, 5)].map(envelope);
+        let sizes = |row: Vec<(Uuid, Vec<u8>)>| column(&row, |(_, bytes)| bytes.len());
+        let rows = Vec::from_iter(rows(envelopes.into()).into_iter().map(sizes));
+        assert_eq!(rows, [vec![1, 2], vec![3], vec![FULL], vec![4, 5]]);
+    }
+}

@@ -1,0 +1,96 @@
+//! `make bench`: hooklatch and its rivals take turns at the same work. `docs/performance.md` has the method.
+
+mod chart;
+mod database;
+mod events;
+mod load;
+mod results;
+mod systems;
+mod trials;
+mod usage;
+
+use std::{fs, path::PathBuf};
+
+use clap::Parser;
+
+use crate::{
+    results::Results,
+    systems::{Bench, System},
+};
+
+#[derive(Parser)]
+struct Arguments {
+    /// The hooklatch binary
+    program: PathBuf,
+    /// Where `bench/` is made, for the servers' data and the results. It must be on a real disk.
+    #[arg(long, default_value = "target")]
+    under: PathBuf,
+    #[arg(long, value_delimiter = ',', default_value = "nats,kafka,node,restate,dbos")]
+    systems: Vec<System>,
+    #[arg(long, value_delimiter = ',', default_value = "throughput,ingress,latency,idle,history")]
+    trials: Vec<Trial>,
+    #[arg(long, default_value_t = 3)]
+    rounds: u32,
+    /// The events of one measurement of throughput
+    #[arg(long, default_value_t = 150_000)]
+    events: u64,
+    /// The events of the larger history
+    #[arg(long, default_value_t = 5_000_000)]
+    history: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Trial {
+    Throughput,
+    Ingress,
+    Latency,
+    Idle,
+    History,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> anyhow::Result<()> {
+    let arguments = Arguments::parse();
+    let folder = std::path::absolute(arguments.under.join("bench"))?;
+    let data = folder.join("data");
+    let _ = fs::remove_dir_all(&data);
+    let (program, postgres) = (arguments.program.canonicalize()?, database::start(&data.join("postgres")).await?);
+    let (bench, mut results) = (Bench { program, folder: data.clone(), postgres }, Results::default());
+
+    // What was measured before a failure is still reported. The logs stay then.
+    let ended = arguments.measure(&bench, &mut results).await;
+    print!("\n{}", results.markdown());
+    fs::write(folder.join("results.md"), results.markdown())?;
+    let bar = |system: &System| (system.name(), results.values("256 connections", system.name(), "effects/s"));
+    let bars = Vec::from_iter(arguments.systems.iter().map(bar).filter(|(_, values)| !values.is_empty()));
+    if !bars.is_empty() {
+        fs::write(folder.join("chart.svg"), chart::svg("Effects per second at 256 connections", &bars))?;
+    }
+    drop(bench);
+    ended?;
+    Ok(fs::remove_dir_all(data)?)
+}
+
+impl Arguments {
+    async fn measure(&self, bench: &Bench, results: &mut Results) -> anyhow::Result<()> {
+        let events = self.events.next_multiple_of(events::TICK);
+        for &trial in &self.trials {
+            if trial == Trial::History {
+                let history = self.history.next_multiple_of(50 * events::TICK);
+                trials::history(bench, history, events, self.rounds, results).await?;
+            }
+            for (round, &system) in
+                (0..self.rounds).flat_map(|round| self.systems.iter().map(move |system| (round, system)))
+            {
+                match trial {
+                    Trial::Throughput => trials::throughput(bench, system, events, results).await?,
+                    Trial::Ingress if !system.is_engine() => trials::ingress(bench, system, events, results).await?,
+                    Trial::Latency => trials::latency(bench, system, results).await?,
+                    Trial::Idle if round == 0 && !system.is_engine() => trials::idle(bench, system, results).await?,
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,96 @@
+//! The network between hooklatch and one server, and the ways in which it fails.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{
+        TcpListener, TcpStream,
+        tcp::{OwnedReadHalf, OwnedWriteHalf},
+    },
+    sync::{Mutex, watch},
+    time::sleep,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trouble {
+    /// The connections are closed.
+    Cut,
+    /// Nothing moves for a while, and then all of it does.
+    Stall,
+    /// Requests arrive, but no reply does. Then the connections are closed.
+    LoseReplies,
+}
+
+#[derive(Clone, Copy, Default)]
+struct State {
+    holds_requests: bool,
+    holds_replies: bool,
+    cuts: u32,
+}
+
+pub struct Link {
+    pub port: u16,
+    state: Arc<watch::Sender<State>>,
+    one_at_a_time: Mutex<()>,
+}
+
+impl Link {
+    /// Each reply takes `latency`, so that a fault finds calls at every step.
+    pub async fn start(port: u16, server_port: u16, latency: Duration) -> anyhow::Result<Self> {
+        let (listener, state) = (TcpListener::bind(("127.0.0.1", port)).await?, Arc::new(watch::Sender::default()));
+        let (port, shared) = (listener.local_addr()?.port(), state.clone());
+        tokio::spawn(async move {
+            loop {
+                if let Ok((client, _)) = listener.accept().await {
+                    tokio::spawn(relay(client, server_port, latency, shared.subscribe()));
+                }
+            }
+        });
+        Ok(Self { port, state, one_at_a_time: Mutex::default() })
+    }
+
+    pub async fn suffer(&self, trouble: Trouble, time: Duration) {
+        let _turn = self.one_at_a_time.lock().await;
+        if trouble != Trouble::Cut {
+            self.state
+                .send_modify(|state| (state.holds_requests, state.holds_replies) = (trouble == Trouble::Stall, true));
+            sleep(time).await;
+        }
+        let more = u32::from(trouble != Trouble::Stall);
+        self.state.send_modify(|state| *state = State { cuts: state.cuts + more, ..State::default() });
+    }
+}
+
+async fn relay(client: TcpStream, server_port: u16, latency: Duration, mut state: watch::Receiver<State>) {
+    let Ok(server) = TcpStream::connect(("127.0.0.1", server_port)).await else { return };
+    let _ = (client.set_nodelay(true), server.set_nodelay(true));
+    let ((from_client, to_client), (from_server, to_server)) = (client.into_split(), server.into_split());
+    let cuts = state.borrow().cuts;
+    let requests =
+        copy(from_client, to_server, Duration::ZERO, state.clone(), |now| now.cuts == cuts && !now.holds_requests);
+    let replies = copy(from_server, to_client, latency, state.clone(), |now| now.cuts == cuts && !now.holds_replies);
+    tokio::select! {
+        _ = state.wait_for(|now| now.cuts != cuts) => {}
+        _ = requests => {}
+        _ = replies => {}
+    }
+}
+
+async fn copy(
+    mut from: OwnedReadHalf,
+    mut to: OwnedWriteHalf,
+    latency: Duration,
+    mut state: watch::Receiver<State>,
+    is_open: impl Fn(&State) -> bool,
+) -> Option<()> {
+    let mut buffer = vec![0; 1 << 16];
+    loop {
+        let length = from.read(&mut buffer).await.ok().filter(|length| *length > 0)?;
+        if !latency.is_zero() {
+            sleep(latency).await;
+        }
+        state.wait_for(&is_open).await.map(drop).ok()?;
+        to.write_all(&buffer[..length]).await.ok()?;
+    }
+}

@@ -1,0 +1,102 @@
+//! `make chaos`: the real processes under traffic and faults from a seed. `docs/guarantees.md` has the method.
+
+mod campaign;
+mod check;
+mod cluster;
+mod evidence;
+mod faults;
+mod link;
+mod receiver;
+mod rewind;
+mod sender;
+mod traffic;
+
+use std::{fs, path::PathBuf};
+
+use anyhow::{Context, ensure};
+use clap::{Parser, ValueEnum};
+use hooklatch_proof::BrokerKind;
+
+use crate::{campaign::Campaign, check::Fault, faults::Kind};
+
+#[derive(Parser)]
+struct Arguments {
+    /// The hooklatch binary
+    program: PathBuf,
+    /// Where `chaos/` is made, for the servers' data and the logs. It stays after a run that fails.
+    #[arg(long, default_value = "target")]
+    under: PathBuf,
+    #[arg(long, value_delimiter = ',', default_value = "nats,kafka")]
+    streams: Vec<BrokerKind>,
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    #[arg(long, default_value_t = 1_000_000)]
+    deliveries: u64,
+    #[arg(long, default_value_t = 500)]
+    faults: usize,
+    /// The most deliveries in a second
+    #[arg(long, default_value_t = 3000)]
+    rate: u64,
+    /// Instead, turn these guards off in turn, and require that the checker notices. It needs a debug build.
+    #[arg(long, value_delimiter = ',')]
+    disable: Vec<Guard>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Guard {
+    Claim,
+    Fence,
+    Position,
+    Sending,
+}
+
+impl Guard {
+    /// The fault that the guard is there for, and where and how its absence must show.
+    fn symptom(self) -> (Kind, &'static str, Fault) {
+        match self {
+            Self::Claim => (Kind::Rewind, "credits", Fault::Doubled),
+            Self::Fence => (Kind::Freeze("mail"), "mail", Fault::Doubled),
+            Self::Position => (Kind::Kill("access"), "access", Fault::Wrong),
+            Self::Sending => (Kind::Kill("mail"), "mail", Fault::Doubled),
+        }
+    }
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let Arguments { program, under, streams, seed, deliveries, faults, rate, disable } = Arguments::parse();
+    let (program, folder) = (program.canonicalize()?, std::path::absolute(under.join("chaos"))?);
+    let see_logs = || format!("the logs are in {}", folder.display());
+    for broker in streams {
+        let faults = faults::plan(faults::deck(), faults, seed);
+        let campaign =
+            Campaign { broker, seed, deliveries, rate, remote: 0.04, faults, faults_at_once: 4, disabled_guard: None };
+        if disable.is_empty() {
+            let verdicts = campaign.run(&program, &folder).await.with_context(see_logs)?;
+            ensure!(
+                verdicts.values().all(|verdict| verdict.findings.is_empty()),
+                "a promise is broken; {}",
+                see_logs()
+            );
+        }
+        for guard in &disable {
+            let ((kind, destination, fault), name) = (guard.symptom(), format!("{guard:?}").to_lowercase());
+            // Much mail, so that each fault finds some on its way, and a replica left running to take it over.
+            let (faults, disabled_guard) = (faults::plan(vec![kind], 5, seed), Some(name.clone()));
+            let campaign = Campaign {
+                deliveries: 3000,
+                rate: 400,
+                remote: 0.33,
+                faults,
+                faults_at_once: 1,
+                disabled_guard,
+                ..campaign
+            };
+            let verdicts = campaign.run(&program, &folder).await.with_context(see_logs)?;
+            let is_caught = verdicts[destination].findings.iter().any(|(found, _)| *found == fault);
+            ensure!(is_caught, "nothing showed that the guard `{name}` was off. A release build has no such switch");
+            println!("The checker noticed that the guard `{name}` was off.");
+        }
+    }
+    Ok(fs::remove_dir_all(folder)?)
+}
