@@ -21,7 +21,7 @@ demo: tools build ## The same story on fresh data and free ports; fails if the o
 test: tools ## Run the tests, which start their own servers
 	cargo test --locked --workspace
 
-test-all: test test-chart test-chaos ## Also test on Kafka (Java 17, Maven), in Chromium, with Jaeger, and the chart and examples
+test-all: test test-chart test-chaos ## Also test on Kafka, in Chromium, with Jaeger, the chart, the examples and a short crash campaign
 	@scripts/tools.sh .tools kafka python chromium jaeger
 	cargo test --locked --workspace --test it -- --ignored --skip benchmark
 	HOOKLATCH_TEST_STREAM=kafka cargo test --locked --workspace --test it -- --include-ignored core:: streams:: operate::replays operate::traces recovery:: --skip case_51

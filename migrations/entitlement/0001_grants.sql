@@ -46,6 +46,7 @@ create table {schema}.terms (
     grace interval not null,
     past_due_for interval
 );
+alter table {schema}.terms replica identity full;
 
 -- Each grant under its customer's ID, and under the nearest of: its own subject, its link, its customer's link.
 create view {schema}.holdings as

@@ -48,6 +48,7 @@ create index later_deliveries_of_event on {schema}.later_deliveries (event_key);
 
 -- The envelope of each event and of each quarantined delivery. Those of one moment share a compressed bundle.
 create table {schema}.payloads (
+    number bigint generated always as identity primary key,
     lowest uuid not null,
     deliveries uuid[] not null,
     bundle bytea not null

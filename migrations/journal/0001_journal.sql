@@ -15,6 +15,8 @@ create table {schema}.positions (
     first_at timestamptz not null,
     last_at timestamptz not null
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000);
+-- Without a key or this, PostgreSQL refuses to delete from a table that is published for logical replication.
+alter table {schema}.positions replica identity full;
 
 -- Messages that this consumer will never get. They were stored between `after` and `before`.
 create table {schema}.gaps (

@@ -6,6 +6,7 @@ mod events;
 mod load;
 mod results;
 mod systems;
+mod targets;
 mod trials;
 mod usage;
 
@@ -32,7 +33,7 @@ struct Arguments {
     #[arg(long, default_value_t = 3)]
     rounds: u32,
     /// The events of one measurement of throughput
-    #[arg(long, default_value_t = 150_000)]
+    #[arg(long, default_value_t = 100_000)]
     events: u64,
     /// The events of the larger history
     #[arg(long, default_value_t = 5_000_000)]
@@ -59,8 +60,9 @@ async fn main() -> anyhow::Result<()> {
 
     // What was measured before a failure is still reported. The logs stay then.
     let ended = arguments.measure(&bench, &mut results).await;
-    print!("\n{}", results.markdown());
-    fs::write(folder.join("results.md"), results.markdown())?;
+    let report = format!("{}{}\n", results.markdown(), targets::table(&results));
+    print!("\n{report}");
+    fs::write(folder.join("results.md"), report)?;
     let bar = |system: &System| (system.name(), results.values("256 connections", system.name(), "effects/s"));
     let bars = Vec::from_iter(arguments.systems.iter().map(bar).filter(|(_, values)| !values.is_empty()));
     if !bars.is_empty() {
@@ -79,9 +81,11 @@ impl Arguments {
                 let history = self.history.next_multiple_of(50 * events::TICK);
                 trials::history(bench, history, events, self.rounds, results).await?;
             }
-            for (round, &system) in
-                (0..self.rounds).flat_map(|round| self.systems.iter().map(move |system| (round, system)))
-            {
+            // Each round starts with another system.
+            let turns = |round| {
+                self.systems.iter().cycle().skip(round).take(self.systems.len()).map(move |system| (round, *system))
+            };
+            for (round, system) in (0..self.rounds as usize).flat_map(turns) {
                 match trial {
                     Trial::Throughput => trials::throughput(bench, system, events, results).await?,
                     Trial::Ingress if !system.is_engine() => trials::ingress(bench, system, events, results).await?,

@@ -118,7 +118,7 @@ impl Running {
     }
 
     async fn start_hooklatch(&mut self, program: &Path, kind: BrokerKind) -> anyhow::Result<()> {
-        let broker = Broker::start(kind, &self.folder.join("broker"), None).await?;
+        let broker = Broker::start(kind, &self.folder.join("broker"), "log.flush.interval.messages=1").await?;
         let env = vec![("STREAM_URL", kind.url(broker.port)), ("DATABASE_URL", self.database.url.clone())];
         let hooklatch = Installation { program: program.to_owned(), folder: self.folder.clone(), env };
         let configuration = include_str!("hooklatch.toml").replace("<port>", &self.port.to_string());

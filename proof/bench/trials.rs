@@ -17,7 +17,7 @@ const ENGINE_RATE: f64 = 200.0;
 
 /// Long enough for Node and Java to have compiled their hot code.
 async fn warm_up(running: &mut Running, system: System, effects: bool) -> anyhow::Result<()> {
-    let (events, _) = running.send(if system.is_engine() { 1000 } else { 30_000 }, 64, None).await?;
+    let (events, _) = running.send(if system.is_engine() { 2000 } else { 30_000 }, 64, None).await?;
     if effects {
         running.finish(&events).await?;
     }
@@ -129,15 +129,18 @@ pub async fn history(bench: &Bench, large: u64, events: u64, rounds: u32, result
         results.add("Draining a backlog", &row, "effects/s", backlog.end as f64 / (drained - started));
         results.add("Draining a backlog", &row, "peak MiB", memory);
 
-        let (rest, _) = running.send(history - backlog.end, 256, None).await?;
+        // The middle round then starts at the named size.
+        let rest = (history - backlog.end).saturating_sub(events * u64::from(rounds / 2)).max(1000);
+        let (rest, _) = running.send(rest, 256, None).await?;
         running.finish(&rest).await?;
         // Old history has been vacuumed. Otherwise the first round would pay for that.
         running.database.execute("vacuum analyze").await?;
-        installations.push((format!("{history} events"), running));
+        installations.push((name, running));
     }
-    installations[0].1.database.execute("checkpoint").await?;
     for _ in 0..rounds {
         for (row, running) in &mut installations {
+            // The worst moment for a large index: each page that is touched goes whole into the log.
+            running.database.execute("checkpoint").await?;
             let (range, sent) = running.send(events, 256, None).await?;
             results.add("History", row, "effects/s", events as f64 / (running.finish(&range).await? - sent.started));
         }

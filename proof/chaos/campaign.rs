@@ -13,18 +13,19 @@ use anyhow::{Context, ensure};
 use comfy_table::{Table, presets::ASCII_MARKDOWN};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hooklatch_proof::BrokerKind;
-use tokio::time::{MissedTickBehavior, interval, sleep};
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
 use crate::{
     check::{self, Verdict},
     cluster::Cluster,
     evidence,
-    faults::{self, Fault},
+    faults::{self, Fault, Kind},
     sender::Sender,
     traffic::Traffic,
 };
 
-const TICK: Duration = Duration::from_millis(20);
+/// Traffic comes in bursts, this far apart.
+const TICK: Duration = Duration::from_millis(100);
 
 /// How long the system may go without getting any further.
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -45,6 +46,11 @@ pub struct Campaign {
 impl Campaign {
     /// `folder` is emptied first, and then has the servers' data and every log.
     pub async fn run(&self, program: &Path, folder: &Path) -> anyhow::Result<BTreeMap<&'static str, Verdict>> {
+        let limit = Duration::from_secs(600 + self.deliveries / 100 + 10 * self.faults.len() as u64);
+        timeout(limit, self.play(program, folder)).await.context("the campaign did not end")?
+    }
+
+    async fn play(&self, program: &Path, folder: &Path) -> anyhow::Result<BTreeMap<&'static str, Verdict>> {
         let _ = fs::remove_dir_all(folder);
         fs::create_dir_all(folder)?;
         let cluster = Cluster::start(program, folder, self.broker, self.disabled_guard.clone()).await?;
@@ -69,6 +75,9 @@ impl Campaign {
             started.elapsed().as_secs_f64(),
             table(&verdicts)
         );
+        let replayed = cluster.replayed().await?;
+        println!("{replayed} events were replayed.");
+        ensure!(replayed > 0 || self.faults.iter().all(|fault| fault.kind != Kind::Replay), "no replay did anything");
         let gaps = cluster.gaps().await?;
         ensure!(gaps.is_empty(), "gaps were reported: {gaps:?}");
         Ok(verdicts)
@@ -119,7 +128,10 @@ async fn await_rest(cluster: &Cluster) -> anyhow::Result<()> {
         match cluster.is_at_rest().await.map_err(|error| error.to_string()) {
             Ok(()) => rests += 1,
             Err(left) if left != work => (rests, work, moved) = (0, left, Instant::now()),
-            Err(_) => ensure!(moved.elapsed() < PATIENCE, "the system is stuck: {work}"),
+            Err(_) => {
+                rests = 0;
+                ensure!(moved.elapsed() < PATIENCE, "the system is stuck: {work}");
+            }
         }
         sleep(Duration::from_secs(1)).await;
     }

@@ -27,6 +27,13 @@ pub struct Verdict {
     pub findings: BTreeSet<(Fault, String)>,
 }
 
+impl Verdict {
+    /// Calling every outcome unknown must not pass, so that may excuse only a tenth, and one round of calls.
+    pub fn is_good(&self) -> bool {
+        self.findings.is_empty() && self.unknown_and_absent <= self.expected / 10 + 16
+    }
+}
+
 /// What each destination should have, by its name.
 pub fn expectations(log: &[Delivery]) -> BTreeMap<&'static str, Expected> {
     let (mut newest, mut versions) = (HashMap::<&str, u64>::new(), HashMap::<&str, HashSet<u64>>::new());

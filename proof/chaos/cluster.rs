@@ -65,7 +65,9 @@ impl Cluster {
             connection.execute(statement).await?;
         }
         postgres.restart().await?;
-        let broker = Broker::start(kind, &folder.join("broker"), Some(front)).await?;
+        // Kafka sends its clients on to the port that it advertises, which has to be the link's.
+        let advertised = format!("advertised.listeners=PLAINTEXT://127.0.0.1:{front}");
+        let broker = Broker::start(kind, &folder.join("broker"), &advertised).await?;
         let (mailpit, receiver) =
             (Mailpit::start(&tools, &folder.join("mailpit"), free_port(), &[]).await?, Receiver::start().await?);
 
@@ -144,6 +146,11 @@ impl Cluster {
         let answer = request.bearer_auth("campaign-admin-token").timeout(Duration::from_secs(20)).send().await?;
         ensure!(answer.status().is_success(), "admin answered {}", answer.text().await?);
         Ok(answer.json().await?)
+    }
+
+    pub async fn replayed(&self) -> anyhow::Result<i64> {
+        let sql = "select coalesce(sum((progress ->> 'handled')::int), 0) from hooklatch_inbox.replays";
+        Ok(sqlx::query_scalar(sql).fetch_one(&self.database).await?)
     }
 
     /// The gaps that the consumers have reported. No fault here loses a message, so each would be a false alarm.

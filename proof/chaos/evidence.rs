@@ -53,8 +53,9 @@ async fn arrivals(cluster: &Cluster, destination: &str) -> anyhow::Result<Vec<Ar
             "select grant_id, case when active then 'active ' else 'ended ' end || extract(epoch from period_end)::bigint - {PERIODS}
              from hooklatch_effect_access.grants"
         ),
-        // These two tables are where the inbox's own work ends.
-        "inbox" => "select event_id, '' from hooklatch_inbox.events",
+        // These tables are where the inbox's own work ends.
+        "inbox" => "select event_id, '' from hooklatch_inbox.events
+             join (select unnest(deliveries) as delivery_id from hooklatch_inbox.payloads) kept using (delivery_id)",
         "quarantine" => "select event_id, '' from hooklatch_inbox.quarantine",
         other => anyhow::bail!("there is no destination {other}"),
     };

@@ -93,7 +93,7 @@ impl Fault {
             }
             Kind::Rewind => rewind::run(cluster, CONSUMERS[random.random_range(0..CONSUMERS.len())], share).await,
             Kind::Replay => {
-                let request = json!({ "filter": { "since": "4s" }, "note": "the crash campaign" });
+                let request = json!({ "filter": { "since": "8s" }, "note": "the crash campaign" });
                 persist(|| cluster.admin("replays", Some(&request))).await.map(drop)
             }
             Kind::ChangeRules => change_rules(cluster, seconds(0.5..=2.0)).await,

@@ -11,13 +11,20 @@ mod rewind;
 mod sender;
 mod traffic;
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::{Parser, ValueEnum};
 use hooklatch_proof::BrokerKind;
 
-use crate::{campaign::Campaign, check::Fault, faults::Kind};
+use crate::{
+    campaign::Campaign,
+    check::{Fault, Verdict},
+    faults::Kind,
+};
 
 #[derive(Parser)]
 struct Arguments {
@@ -60,6 +67,30 @@ impl Guard {
             Self::Sending => (Kind::Kill("mail"), "mail", Fault::Doubled),
         }
     }
+
+    async fn require_notice(self, broker: BrokerKind, seed: u64, program: &Path, folder: &Path) -> anyhow::Result<()> {
+        let ((kind, destination, fault), name) = (self.symptom(), format!("{self:?}").to_lowercase());
+        // A seed does not fix the timing, and harm needs a fault to land within some milliseconds.
+        for seed in seed..seed + 5 {
+            // Much mail, so that each fault finds some on its way, and a replica left running to take it over.
+            let (faults, disabled_guard) = (faults::plan(vec![kind], 5, seed), Some(name.clone()));
+            let campaign = Campaign {
+                broker,
+                seed,
+                deliveries: 3000,
+                rate: 400,
+                remote: 0.33,
+                faults,
+                faults_at_once: 1,
+                disabled_guard,
+            };
+            if campaign.run(program, folder).await?[destination].findings.iter().any(|(found, _)| *found == fault) {
+                println!("The checker noticed that the guard `{name}` was off.");
+                return Ok(());
+            }
+        }
+        bail!("nothing showed that the guard `{name}` was off. A release build has no such switch")
+    }
 }
 
 #[tokio::main]
@@ -73,29 +104,10 @@ async fn main() -> anyhow::Result<()> {
             Campaign { broker, seed, deliveries, rate, remote: 0.04, faults, faults_at_once: 4, disabled_guard: None };
         if disable.is_empty() {
             let verdicts = campaign.run(&program, &folder).await.with_context(see_logs)?;
-            ensure!(
-                verdicts.values().all(|verdict| verdict.findings.is_empty()),
-                "a promise is broken; {}",
-                see_logs()
-            );
+            ensure!(verdicts.values().all(Verdict::is_good), "a promise is broken; {}", see_logs());
         }
         for guard in &disable {
-            let ((kind, destination, fault), name) = (guard.symptom(), format!("{guard:?}").to_lowercase());
-            // Much mail, so that each fault finds some on its way, and a replica left running to take it over.
-            let (faults, disabled_guard) = (faults::plan(vec![kind], 5, seed), Some(name.clone()));
-            let campaign = Campaign {
-                deliveries: 3000,
-                rate: 400,
-                remote: 0.33,
-                faults,
-                faults_at_once: 1,
-                disabled_guard,
-                ..campaign
-            };
-            let verdicts = campaign.run(&program, &folder).await.with_context(see_logs)?;
-            let is_caught = verdicts[destination].findings.iter().any(|(found, _)| *found == fault);
-            ensure!(is_caught, "nothing showed that the guard `{name}` was off. A release build has no such switch");
-            println!("The checker noticed that the guard `{name}` was off.");
+            guard.require_notice(broker, seed, &program, &folder).await.with_context(see_logs)?;
         }
     }
     Ok(fs::remove_dir_all(folder)?)

@@ -24,9 +24,10 @@ use crate::{
     traffic::{Delivery, Kind, Traffic},
 };
 
-const CONNECTIONS: usize = 64;
-const TIMEOUT: Duration = Duration::from_secs(2);
-const RETRY_AFTER: Duration = Duration::from_millis(100);
+/// Enough that slow answers, with some twenty processes on a few cores, do not set the pace.
+const CONNECTIONS: usize = 400;
+const TIMEOUT: Duration = Duration::from_secs(3);
+const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 pub struct Sender {
     traffic: Mutex<Traffic>,

@@ -8,7 +8,7 @@ pub enum BrokerKind {
     Kafka,
 }
 
-/// One node that syncs its disk before it acknowledges.
+/// One node. NATS always syncs its disk before it acknowledges.
 pub struct Broker {
     pub kind: BrokerKind,
     pub daemon: Daemon,
@@ -16,8 +16,8 @@ pub struct Broker {
 }
 
 impl Broker {
-    /// Kafka sends its clients on to the port that it advertises, so a proxy's has to be given as `front`.
-    pub async fn start(kind: BrokerKind, folder: &Path, front: Option<u16>) -> anyhow::Result<Self> {
+    /// `kafka` is added to the properties of a Kafka.
+    pub async fn start(kind: BrokerKind, folder: &Path, kafka: &str) -> anyhow::Result<Self> {
         let tools = Tools::from_env()?;
         Ok(match kind {
             BrokerKind::Nats => {
@@ -25,9 +25,7 @@ impl Broker {
                 Self { kind, daemon, port }
             }
             BrokerKind::Kafka => {
-                let front = front.map(|port| format!("advertised.listeners=PLAINTEXT://127.0.0.1:{port}"));
-                let settings = format!("log.flush.interval.messages=1\n{}", front.unwrap_or_default());
-                let Kafka { mut nodes, url } = Kafka::start(&tools, folder, 1, &settings, &[]).await?;
+                let Kafka { mut nodes, url } = Kafka::start(&tools, folder, 1, kafka, &[]).await?;
                 Self { kind, daemon: nodes.remove(0), port: url.rsplit(':').next().unwrap_or_default().parse()? }
             }
         })

@@ -18,7 +18,7 @@ pub trait Claim: Send + Sync + 'static {
     type Prepared: Send;
     type Claimed: Send;
 
-    /// How long to let the next batch gather after one of `size` that was not full. A transaction costs as much as
+    /// How long to let the next batch gather after one of `size` that left nothing waiting. A transaction costs as much as
     /// dozens of events in it, so a busy consumer that never waited would spend most of its time on small ones.
     fn gather(size: usize) -> Duration;
 
@@ -100,7 +100,7 @@ impl Consumer {
             subscription.acknowledge().await;
             on_progress();
             let wait = C::gather(batch.envelopes.len());
-            if !batch.is_full() && !wait.is_zero() {
+            if !batch.is_full() && !batch.is_behind && !wait.is_zero() {
                 tokio::time::sleep(wait).await;
             }
         }

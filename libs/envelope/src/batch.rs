@@ -12,6 +12,8 @@ pub struct Batch {
     pub undecodable: Vec<Undecodable>,
     /// The positions of every message in the batch.
     pub spans: Vec<Span>,
+    /// Whether the broker has said that more messages are waiting.
+    pub is_behind: bool,
     bytes: usize,
 }
 

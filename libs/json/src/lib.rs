@@ -150,7 +150,7 @@ fn too_deep(text: &str) -> bool {
     if memchr::memchr2_iter(b'{', b'[', text.as_bytes()).nth(MAX_DEPTH).is_none() {
         return false;
     }
-    let (mut depth, mut in_string) = (0, false);
+    let (mut depth, mut in_string) = (0_usize, false);
     let mut bytes = text.bytes();
     while let Some(byte) = bytes.next() {
         match (byte, in_string) {
@@ -158,7 +158,7 @@ fn too_deep(text: &str) -> bool {
             (b'\\', true) => drop(bytes.next()),
             (b'{' | b'[', false) if depth == MAX_DEPTH => return true,
             (b'{' | b'[', false) => depth += 1,
-            (b'}' | b']', false) => depth -= 1,
+            (b'}' | b']', false) => depth = depth.saturating_sub(1),
             _ => {}
         }
     }

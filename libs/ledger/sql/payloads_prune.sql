@@ -7,7 +7,7 @@ with wanted as (
     from {schema}.quarantine q join {schema}.events e using (event_key)
     where q.closed_at is null
 ), expired as (
-    select ctid as place, kept
+    select number, kept
     from {schema}.payloads,
         lateral (select array(select id from unnest(deliveries) as id where (id in (table wanted)) is true) offset 0) as own (kept)
     where lowest < $1 and cardinality(kept) < cardinality(deliveries)
@@ -15,5 +15,5 @@ with wanted as (
 )
 delete from {schema}.payloads p
 using expired
-where p.ctid = any (array(select place from expired)) and p.ctid = place
+where p.number = any (array(select number from expired)) and p.number = expired.number
 returning kept, case when kept <> '{}' then bundle end

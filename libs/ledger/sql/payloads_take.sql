@@ -1,9 +1,10 @@
+-- A bundle is given back only if something in it is to stay.
 delete from {schema}.payloads
-where ctid = any (array(
-    select p.ctid
+where number = any (array(
+    select number
     from unnest($1, $2) as wanted (period, delivery),
         lateral (
-            select ctid from {schema}.payloads where lowest between period and delivery and delivery = any (deliveries) offset 0
-        ) p
+            select number from {schema}.payloads where lowest between period and delivery and delivery = any (deliveries) offset 0
+        ) holder
 ))
-returning deliveries, bundle
+returning deliveries, case when not deliveries <@ $2 then bundle end

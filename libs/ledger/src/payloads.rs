@@ -68,13 +68,12 @@ pub async fn get(tx: &mut Transaction, delivery: Uuid) -> Result<Option<Envelope
     Ok(envelopes.filter_map(|bytes| Envelope::open(bytes).ok()).find(|envelope| envelope.delivery() == delivery))
 }
 
-/// Gives how many of the deliveries had a payload.
+/// Gives how many of the deliveries had a payload. Call [`exclude_rewrites`] first.
 pub async fn remove(tx: &mut Transaction, deliveries: &[Uuid]) -> Result<usize, Error> {
-    exclude_rewrites(tx).await?;
     let mut removed = 0;
     // A few at a time, as each brings its whole row into memory.
     for deliveries in deliveries.chunks(BATCH as usize) {
-        let take = tx.query_as::<(Vec<Uuid>, Vec<u8>)>(include_str!("../sql/payloads_take.sql"));
+        let take = tx.query_as::<(Vec<Uuid>, Option<Vec<u8>>)>(include_str!("../sql/payloads_take.sql"));
         let take = take.bind(column(deliveries, |delivery| period(*delivery))).bind(deliveries);
         for (mut kept, bundle) in take.fetch_all(&mut **tx).await? {
             let count = kept.len();
@@ -94,25 +93,27 @@ pub(crate) async fn prune(tx: &mut Transaction, before: Timestamp) -> Result<boo
     let rows = prune.bind(oldest).bind(BATCH).fetch_all(&mut **tx).await?;
     let has_more = rows.len() == BATCH as usize;
     for (kept, bundle) in rows {
-        put_back(tx, bundle.unwrap_or_default(), &kept).await?;
+        put_back(tx, bundle, &kept).await?;
     }
     Ok(has_more)
 }
 
 /// A row is rewritten by deleting it and inserting what stays. A rival would not see that new row, and so would leave
 /// in it what it had come to erase. Claims and readers do not wait for this lock.
-async fn exclude_rewrites(tx: &mut Transaction) -> Result<(), Error> {
+pub async fn exclude_rewrites(tx: &mut Transaction) -> Result<(), Error> {
     tx.query("select pg_advisory_xact_lock('{schema}.payloads'::regclass::oid::bigint)").execute(&mut **tx).await?;
     Ok(())
 }
 
 /// Stores again those envelopes of a deleted row that are to be `kept`.
-async fn put_back(tx: &mut Transaction, bundle: Vec<u8>, kept: &[Uuid]) -> Result<(), Error> {
+async fn put_back(tx: &mut Transaction, bundle: Option<Vec<u8>>, kept: &[Uuid]) -> Result<(), Error> {
     let keep = |bytes: envelope::Bytes| {
         let delivery = Envelope::open(bytes.clone()).ok()?.delivery();
         kept.contains(&delivery).then(|| (delivery, bytes.into()))
     };
-    insert(tx, rows(Bundle::open(bundle.into()).into_iter().flatten().filter_map(keep).collect())).await
+    let envelopes =
+        Bundle::open(bundle.unwrap_or_default().into()).map_err(|error| sqlx::Error::Decode(error.into()))?;
+    insert(tx, rows(envelopes.into_iter().filter_map(keep).collect())).await
 }
 
 #[cfg(test)]

@@ -1,15 +1,21 @@
 // A hand-written inbox with no broker: grouped inserts, and worker loops that take rows with SKIP LOCKED.
 import cluster from "node:cluster";
-import { EventEmitter, once } from "node:events";
+import { once } from "node:events";
+import { availableParallelism } from "node:os";
 import { setTimeout as sleep } from "node:timers/promises";
 import pg from "pg";
 import { receive, type StripeEvent, setting } from "./stripe.js";
 
-const PROCESSES = Number(process.env.PROCESSES ?? 1);
-const WRITERS = Number(process.env.WRITERS ?? 2);
+// One process for each core, each with one insert in flight, was the fastest of the set-ups tried.
+const PROCESSES = Math.min(availableParallelism(), 4);
+const WRITERS = 1;
 const WORKERS = Number(setting("WORKERS"));
 const ROWS = 100;
-const POLL = Number(process.env.POLL ?? 0);
+/** Autovacuum comes once a minute, and until then each take would walk the entries of finished rows. */
+const VACUUM_EVERY = 10_000;
+/** After a take of so many rows, the workers let more gather. At lower rates an insert wakes one at once. */
+const BUSY = 25;
+const GATHER_MILLISECONDS = 10;
 
 const pool = new pg.Pool({ connectionString: setting("DATABASE_URL"), max: WRITERS + WORKERS, idleTimeoutMillis: 0 });
 
@@ -19,8 +25,7 @@ const SCHEMA = `
     id text primary key, type text not null, received_at timestamptz not null default now(),
     body bytea compression lz4 not null
   );
-  create table if not exists queue (place bigint generated always as identity primary key, id text not null)
-    with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000)`;
+  create table if not exists queue (place bigint generated always as identity primary key, id text not null)`;
 
 // The bodies go as one binary value, which spares both sides the escaping of an array's text.
 const INSERT = `
@@ -53,10 +58,13 @@ interface Waiting {
   reject: (error: unknown) => void;
 }
 
-const inserted = new EventEmitter();
+/** The workers that found nothing more to take. */
+const asleep: (() => void)[] = [];
 let waiting: Waiting[] = [];
 let writers = 0;
 let inserts = 0;
+let taken = 0;
+let gathering = 0;
 
 /** Inserts whatever is waiting, until nothing is. */
 async function write(): Promise<void> {
@@ -82,7 +90,7 @@ async function write(): Promise<void> {
       for (const { reject } of group) reject(error);
     }
     inserts++;
-    inserted.emit("rows");
+    if (gathering === 0) asleep.pop()?.();
   }
   writers--;
 }
@@ -100,8 +108,17 @@ async function work(): Promise<never> {
       await client.query({ name: "apply", text: APPLY, values });
     }
     await client.query("commit");
-    if (rows.length < ROWS && POLL) await sleep(POLL);
-    else if (rows.length < ROWS && seen === inserts) await once(inserted, "rows");
+    taken += rows.length;
+    if (taken >= VACUUM_EVERY) {
+      taken = 0;
+      await client.query("vacuum (index_cleanup on, truncate off, skip_locked) queue");
+    }
+    if (rows.length === ROWS) asleep.pop()?.();
+    else if (rows.length >= BUSY) {
+      gathering++;
+      await sleep(GATHER_MILLISECONDS);
+      gathering--;
+    } else if (seen === inserts) await new Promise<void>((wake) => asleep.push(wake));
   }
 }
 
@@ -116,8 +133,8 @@ function keep(event: StripeEvent, body: Buffer): Promise<unknown> {
   });
 }
 
-if (cluster.isPrimary) await pool.query(SCHEMA);
-if (cluster.isPrimary && PROCESSES > 1) {
+if (cluster.isPrimary) {
+  await pool.query(SCHEMA);
   await pool.end();
   await Promise.all(Array.from({ length: PROCESSES }, () => once(cluster.fork(), "listening")));
   console.log("listening");

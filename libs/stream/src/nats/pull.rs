@@ -13,7 +13,7 @@ use super::{FRAMING, timestamp, unavailable};
 use crate::{Error, Extent, Subscription};
 
 /// Messages on their way to one process. If it dies, they wait for the takeover time.
-const PREFETCH: usize = 128;
+const PREFETCH: usize = 64;
 const PREFETCH_BYTES: usize = 8 << 20;
 
 pub(super) struct Pull {
@@ -44,6 +44,7 @@ impl Pull {
         }
         let stored_at = timestamp(info.published.unix_timestamp_nanos());
         let position = Position { partition: 0, offset: info.stream_sequence as i64, stored_at };
+        batch.is_behind = info.pending > 0;
         self.unacknowledged.extend(message.reply.clone());
 
         match Bundle::open(message.payload.clone()) {

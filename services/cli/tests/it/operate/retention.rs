@@ -67,3 +67,12 @@ async fn settings_that_let_an_event_outlive_its_keys_are_refused() {
         assert_contains(&rig.fail("check").await, &["outlive its keys", complaint]);
     }
 }
+
+/// PostgreSQL refuses to delete from a published table that has no replica identity.
+#[tokio::test]
+async fn every_table_can_be_published_for_logical_replication() {
+    let rig = Rig::new(&[BILLING, ACCESS, CONTACTS]).await;
+    let without = "select oid::regclass::text from pg_class where relkind = 'r' and relnamespace::regnamespace::text like 'hooklatch%'
+        and relreplident <> 'f' and not exists (select from pg_index where indrelid = pg_class.oid and indisprimary)";
+    assert_eq!(rig.sql(without).await, [""; 0]);
+}

@@ -1,0 +1,40 @@
+//! The project's targets, as ratios of one run's medians.
+
+use comfy_table::{Table, presets::ASCII_MARKDOWN};
+
+use crate::{
+    results::{Results, quantile},
+    systems::System::{Dbos, Nats, Node, Restate},
+};
+
+const LATENCY: &str = "Latency at 2,000 deliveries/s, ms";
+
+/// Only those whose figures were measured.
+pub fn table(results: &Results) -> Table {
+    let against = |rival: crate::System| [Nats.name(), rival.name()];
+    let targets = [
+        ("64 connections", "effects/s", against(Node), "at least 1.5"),
+        ("256 connections", "effects/s", against(Node), "at least 1.5"),
+        ("256 connections", "effects/s", against(Restate), "at least 15"),
+        ("256 connections", "effects/s", against(Dbos), "at least 15"),
+        ("Ingress alone", "accepted/s", against(Node), "at least 3"),
+        (LATENCY, "answer p99", against(Node), "at most 1"),
+        (LATENCY, "effect p99", against(Node), "at most 0.5"),
+        ("Peak memory, MiB", "own", against(Node), "at most 0.25"),
+        ("History", "effects/s", ["large", "small"], "at least 0.8"),
+    ];
+    let mut table = Table::new();
+    table.load_style(ASCII_MARKDOWN).set_header(["Figure", "Of", "Ratio", "Target"]);
+    for (title, column, rows, target) in targets {
+        let [ours, theirs] = rows.map(|row| quantile(&results.values(title, row, column), 0.5));
+        if (ours / theirs).is_finite() {
+            table.add_row([
+                &format!("{title}: {column}"),
+                &rows.join(" to "),
+                &format!("{:.2}", ours / theirs),
+                target,
+            ]);
+        }
+    }
+    table
+}
