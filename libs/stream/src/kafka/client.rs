@@ -18,9 +18,6 @@ use rdkafka::{
 use super::MAX_RECORD;
 use crate::{Error, Settings, security::Access};
 
-/// A consumer gives a transaction up after this, and so is never silent for longer.
-const LONGEST_CLAIM: Duration = Duration::from_secs(60);
-
 /// The promises rest on these, so `stream.kafka` may not change them.
 const PRODUCER: [(&str, &str); 4] = [
     ("acks", "all"),
@@ -147,8 +144,9 @@ impl Clients {
             ("group.id", group),
             ("session.timeout.ms", &milliseconds.to_string()),
             ("heartbeat.interval.ms", &(milliseconds / 10).to_string()),
-            // This is also how long a rebalance waits for a member that is gone, by default five minutes.
-            ("max.poll.interval.ms", &(self.takeover + LONGEST_CLAIM).as_millis().to_string()),
+            // A rebalance waits this long, by default five minutes, for a dead member that the broker fails to expire.
+            // A claim that takes longer still commits, and whoever reads its batch again finds nothing to do.
+            ("max.poll.interval.ms", &(milliseconds * 3).to_string()),
             ("auto.commit.interval.ms", "250"),
             ("queued.max.messages.kbytes", "16384"),
             // By default a full queue stops fetching for a whole second, which a fast consumer would spend idle.

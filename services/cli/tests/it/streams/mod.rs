@@ -3,5 +3,6 @@
 mod conformance;
 mod failures;
 mod losses;
+mod rebalance;
 mod security;
 mod set_up;
