@@ -104,7 +104,7 @@ impl Database {
         Ok(self.connection.execute(statement).await.map(drop)?)
     }
 
-    async fn await_number(&mut self, query: &str, expected: u64, every: Duration) -> anyhow::Result<()> {
+    pub async fn await_number(&mut self, query: &str, expected: u64, every: Duration) -> anyhow::Result<()> {
         let started = Instant::now();
         loop {
             let found: i64 = sqlx::query_scalar(AssertSqlSafe(query)).fetch_one(&mut self.connection).await?;

@@ -5,6 +5,7 @@ use std::{
     ops::Range,
     path::{Path, PathBuf},
     process::Command,
+    time::Duration,
 };
 
 use anyhow::ensure;
@@ -110,6 +111,15 @@ impl Running {
         Ok(self.database.await_rows(events).await?.max(recorded))
     }
 
+    /// For a system that was started without effects: it has every event that it answered.
+    pub async fn verify_kept(&mut self) -> anyhow::Result<()> {
+        if self.hooklatch.is_none() {
+            return self.database.await_number("select count(*) from inbox", self.events, Duration::from_secs(1)).await;
+        }
+        self.serve("inbox", "inbox").await?;
+        self.database.await_inbox(self.deliveries).await.map(drop)
+    }
+
     pub async fn start_consumers(&mut self) -> anyhow::Result<()> {
         for (what, name) in [("inbox", "inbox"), ("effect payments", "effect")] {
             self.serve(what, name).await?;
@@ -157,7 +167,7 @@ impl Running {
             "Restate looks for updates even with telemetry off; run `make bench`, which gives it only loopback"
         );
         let [node, admin, ingress] = [(); 3].map(|()| format!("127.0.0.1:{}", free_port()));
-        // Its default of 24 partitions is meant for larger machines.
+        // Its default of 24 partitions is meant for larger machines. On two cores it is slower, and 1 to 4 are alike.
         let settings = format!(
             "disable-telemetry = true\nlisten-mode = 'tcp'\nbind-address = '{node}'\nadvertised-address = 'http://{node}'\n\
              default-num-partitions = 2\nlog-filter = 'warn'\n\
@@ -174,7 +184,7 @@ impl Running {
         for url in [format!("http://{admin}/health"), format!("http://{ingress}/restate/health")] {
             while local::http_client().get(&url).send().await.and_then(|answer| answer.error_for_status()).is_err() {
                 ensure!(server.exit_status().is_none(), "Restate did not start:\n{}", server.log());
-                tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+                tokio::time::sleep(Duration::from_millis(50)).await;
             }
         }
         self.processes.push(server);

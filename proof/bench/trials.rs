@@ -21,6 +21,8 @@ async fn warm_up(running: &mut Running, system: System, effects: bool) -> anyhow
     if effects {
         running.finish(&events).await?;
     }
+    // Or the kernel would write out the warm-up's files, and the last system's, under this one's syncs.
+    anyhow::ensure!(tokio::process::Command::new("sync").status().await?.success(), "`sync` failed");
     Ok(())
 }
 
@@ -75,6 +77,7 @@ pub async fn ingress(bench: &Bench, system: System, events: u64, results: &mut R
     let mut running = bench.start(system, "trial", false).await?;
     warm_up(&mut running, system, false).await?;
     let (_, sent) = running.send(events, 256, None).await?;
+    running.verify_kept().await?;
     results.add("Ingress alone", system.name(), "accepted/s", sent.deliveries as f64 / (sent.ended - sent.started));
     Ok(())
 }
@@ -86,7 +89,7 @@ pub async fn latency(bench: &Bench, system: System, results: &mut Results) -> an
         true => (ENGINE_RATE, "Latency at 200 deliveries/s, ms"),
         false => (RATE, "Latency at 2,000 deliveries/s, ms"),
     };
-    let (events, sent) = running.send((rate as u64 * 9).next_multiple_of(1000), 64, Some(rate)).await?;
+    let (events, sent) = running.send((rate as u64 * 18).next_multiple_of(1000), 64, Some(rate)).await?;
     running.finish(&events).await?;
     let commits = running.database.commit_times(&events).await?;
     let effects = Vec::from_iter(commits.into_iter().map(|(event, at)| at - sent.first_sent[&(event as u64)]));

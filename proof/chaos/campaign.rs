@@ -5,7 +5,7 @@ use std::{
     fs::{self, File},
     io::Write,
     path::Path,
-    sync::atomic::Ordering::Relaxed,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -16,7 +16,7 @@ use hooklatch_proof::BrokerKind;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
 use crate::{
-    check::{self, Verdict},
+    check::{Harm, Verdict},
     cluster::Cluster,
     evidence,
     faults::{self, Fault, Kind},
@@ -54,7 +54,7 @@ impl Campaign {
         let _ = fs::remove_dir_all(folder);
         fs::create_dir_all(folder)?;
         let cluster = Cluster::start(program, folder, self.broker, self.disabled_guard.clone()).await?;
-        faults::persist(|| cluster.is_at_rest()).await?;
+        faults::persist(|| cluster.ensure_rest()).await?;
         let (log, started) = (folder.join("sender.jsonl"), Instant::now());
         let sender = Sender::new(Traffic::new(self.seed, self.remote), &log)?;
         let fault_log = File::create(folder.join("faults.log"))?;
@@ -83,11 +83,15 @@ impl Campaign {
         Ok(verdicts)
     }
 
-    /// The faults are spread evenly over the deliveries. Each waits for its place, and the traffic waits for it.
-    async fn disturb(&self, cluster: &Cluster, sender: &Sender, mut log: &File) -> anyhow::Result<()> {
+    /// The faults are spread evenly over the deliveries. Each starts amid traffic, which goes on halfway to the next.
+    async fn disturb(&self, cluster: &Cluster, sender: &Sender, log: &File) -> anyhow::Result<()> {
         let reach = |halves: usize| self.deliveries * halves as u64 / (2 * self.faults.len() as u64 + 1);
+        let goal = AtomicU64::new(0);
         let paced = stream::iter(self.faults.iter().enumerate()).then(async |(index, fault)| {
-            self.allow(sender, reach(2 * index + 1)).await?;
+            let place = reach(2 * index + 1);
+            goal.store(place, Relaxed);
+            sender.allowed.subscribe().wait_for(|allowed| *allowed >= place).await?;
+            goal.store(reach(2 * index + 2), Relaxed);
             anyhow::Ok((index, fault))
         });
         let inflict = async |(index, fault): (usize, &Fault)| {
@@ -98,21 +102,24 @@ impl Campaign {
             }
             fault.inflict(cluster).await.with_context(|| format!("fault {index}, {:?}", fault.kind))
         };
-        paced.try_for_each_concurrent(self.faults_at_once, inflict).await?;
-        writeln!(log, "{:.3} the faults are over", hooklatch_proof::now())?;
-        self.allow(sender, self.deliveries).await
+        let faults = async {
+            paced.try_for_each_concurrent(self.faults_at_once, inflict).await?;
+            goal.store(self.deliveries, Relaxed);
+            Ok(writeln!({ log }, "{:.3} the faults are over", hooklatch_proof::now())?)
+        };
+        tokio::try_join!(faults, self.pace(sender, &goal)).map(drop)
     }
 
-    /// Lets the sender go on to `target` at the campaign's rate.
-    async fn allow(&self, sender: &Sender, target: u64) -> anyhow::Result<()> {
+    /// Lets the sender go on at the campaign's rate, but never past `goal`.
+    async fn pace(&self, sender: &Sender, goal: &AtomicU64) -> anyhow::Result<()> {
         let (mut ticks, step) = (interval(TICK), (self.rate as f64 * TICK.as_secs_f64()).ceil() as u64);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut moved = Instant::now();
-        while *sender.allowed.borrow() < target {
+        while *sender.allowed.borrow() < self.deliveries {
             ticks.tick().await;
             // While nothing is accepted, a second's traffic waits, and the faults that belong to it still come.
             if *sender.allowed.borrow() < sender.accepted.load(Relaxed) + self.rate {
-                sender.allowed.send_modify(|allowed| *allowed = target.min(*allowed + step));
+                sender.allowed.send_modify(|allowed| *allowed = goal.load(Relaxed).min(*allowed + step));
                 moved = Instant::now();
             }
             ensure!(moved.elapsed() < PATIENCE, "ingress has stopped accepting");
@@ -125,7 +132,7 @@ impl Campaign {
 async fn await_rest(cluster: &Cluster) -> anyhow::Result<()> {
     let (mut rests, mut work, mut moved) = (0, String::new(), Instant::now());
     while rests < 2 {
-        match cluster.is_at_rest().await.map_err(|error| error.to_string()) {
+        match cluster.ensure_rest().await.map_err(|error| error.to_string()) {
             Ok(()) => rests += 1,
             Err(left) if left != work => (rests, work, moved) = (0, left, Instant::now()),
             Err(_) => {
@@ -152,8 +159,8 @@ fn table(verdicts: &BTreeMap<&str, Verdict>) -> Table {
         "For example",
     ]);
     for (name, verdict) in verdicts {
-        let count = |fault| verdict.findings.iter().filter(|(found, _)| *found == fault).count();
-        let [lost, doubled, wrong] = [check::Fault::Lost, check::Fault::Doubled, check::Fault::Wrong].map(count);
+        let count = |harm| verdict.findings.iter().filter(|(found, _)| *found == harm).count();
+        let [lost, doubled, wrong] = [Harm::Lost, Harm::Doubled, Harm::Wrong].map(count);
         let numbers = [verdict.expected, lost, doubled, wrong, verdict.unknown, verdict.unknown_and_absent];
         let example = verdict.findings.first().map(|(_, object)| object.clone());
         table.add_row([name.to_string()].into_iter().chain(numbers.map(|number| number.to_string())).chain(example));

@@ -12,7 +12,7 @@ pub type Arrival = (String, String);
 type Expected = HashMap<String, HashSet<String>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fault {
+pub enum Harm {
     Lost,
     Doubled,
     Wrong,
@@ -24,7 +24,7 @@ pub struct Verdict {
     /// Listed as unknown by hooklatch, and of those, how many did not arrive.
     pub unknown: usize,
     pub unknown_and_absent: usize,
-    pub findings: BTreeSet<(Fault, String)>,
+    pub findings: BTreeSet<(Harm, String)>,
 }
 
 impl Verdict {
@@ -68,19 +68,20 @@ pub fn expectations(log: &[Delivery]) -> BTreeMap<&'static str, Expected> {
 }
 
 /// `unknown` are the objects for which hooklatch says that it cannot know. They may be absent, but never doubled.
-pub fn judge(expected: &Expected, arrivals: &[Arrival], unknown: &HashSet<&str>) -> Verdict {
+/// Of the `dead` it says that nothing happened.
+pub fn judge(expected: &Expected, arrivals: &[Arrival], unknown: &HashSet<&str>, dead: &HashSet<&str>) -> Verdict {
     let (mut seen, mut findings) = (HashSet::new(), BTreeSet::new());
     for (object, value) in arrivals {
         if !seen.insert(object.as_str()) {
-            findings.insert((Fault::Doubled, object.clone()));
+            findings.insert((Harm::Doubled, object.clone()));
         }
-        if !expected.get(object).is_some_and(|values| values.contains(value)) {
-            findings.insert((Fault::Wrong, object.clone()));
+        if dead.contains(object.as_str()) || !expected.get(object).is_some_and(|values| values.contains(value)) {
+            findings.insert((Harm::Wrong, object.clone()));
         }
     }
     let absent = expected.keys().filter(|object| !seen.contains(object.as_str()));
     let (excused, lost): (Vec<_>, Vec<_>) = absent.partition(|object| unknown.contains(object.as_str()));
-    findings.extend(lost.into_iter().map(|object| (Fault::Lost, object.clone())));
+    findings.extend(lost.into_iter().map(|object| (Harm::Lost, object.clone())));
     Verdict { expected: expected.len(), unknown: unknown.len(), unknown_and_absent: excused.len(), findings }
 }
 
@@ -93,27 +94,36 @@ mod tests {
         name: &str,
         arrivals: &[(&str, &str)],
         unknown: &[&str],
-    ) -> Vec<(Fault, String)> {
+    ) -> Vec<(Harm, String)> {
         let delivery = |&(kind, object, value): &(Kind, &str, u64)| {
             let (event, object) = (format!("evt_{value}"), object.to_owned());
             Delivery { event, kind, object, position: value, value, generation: 0 }
         };
         let expected = expectations(&Vec::from_iter(log.iter().map(delivery)));
         let arrivals = Vec::from_iter(arrivals.iter().map(|(object, value)| (object.to_string(), value.to_string())));
-        judge(&expected[name], &arrivals, &unknown.iter().copied().collect()).findings.into_iter().collect()
+        judge(&expected[name], &arrivals, &unknown.iter().copied().collect(), &HashSet::from(["dead"]))
+            .findings
+            .into_iter()
+            .collect()
     }
 
     #[test]
     fn being_unknown_excuses_a_missing_mail_but_not_a_second() {
         let log = [("a", 1), ("b", 2), ("c", 3), ("d", 4)].map(|(id, value)| (Kind::Invoice(Route::Mail), id, value));
         let found = findings(&log, "mail", &[("c", "3"), ("c", "3"), ("d", "4"), ("e", "5")], &["b", "c"]);
-        assert_eq!(found, [(Fault::Lost, "a".into()), (Fault::Doubled, "c".into()), (Fault::Wrong, "e".into())]);
+        assert_eq!(found, [(Harm::Lost, "a".into()), (Harm::Doubled, "c".into()), (Harm::Wrong, "e".into())]);
+    }
+
+    #[test]
+    fn what_is_called_dead_must_not_have_arrived() {
+        let log = [(Kind::Invoice(Route::Mail), "dead", 1)];
+        assert_eq!(findings(&log, "mail", &[("dead", "1")], &[]), [(Harm::Wrong, "dead".into())]);
     }
 
     #[test]
     fn state_must_be_the_newest_event_not_the_last_delivered() {
         let log = [(Kind::Cancellation, "a", 2), (Kind::Subscription, "a", 1)];
         assert_eq!(findings(&log, "access", &[("a", "ended 2")], &[]), []);
-        assert_eq!(findings(&log, "access", &[("a", "active 1")], &[]), [(Fault::Wrong, "a".into())]);
+        assert_eq!(findings(&log, "access", &[("a", "active 1")], &[]), [(Harm::Wrong, "a".into())]);
     }
 }

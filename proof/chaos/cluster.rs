@@ -85,7 +85,8 @@ impl Cluster {
             ("STREAM_URL", kind.url(front)),
             ("DATABASE_URL", postgres.url.replace(&address(postgres.port), &address(links[&Server::Postgres].port))),
             ("SMTP_URL", format!("smtp://{}", address(links[&Server::Smtp].port))),
-            ("RECEIVER_URL", format!("http://{}/", address(links[&Server::Http].port))),
+            ("KEYED_URL", format!("http://{}/keyed", address(links[&Server::Http].port))),
+            ("PLAIN_URL", format!("http://{}/plain", address(links[&Server::Http].port))),
         ];
         env.extend(disabled.map(|guard| ("HOOKLATCH_DISABLED_GUARD", guard)));
         let hooklatch = Installation { program: program.to_owned(), folder: folder.to_owned(), env };
@@ -160,7 +161,7 @@ impl Cluster {
     }
 
     /// Fails while hooklatch says that it has work left. Whether it has done it right is for the checker to say.
-    pub async fn is_at_rest(&self) -> anyhow::Result<()> {
+    pub async fn ensure_rest(&self) -> anyhow::Result<()> {
         let outbox: i64 =
             sqlx::query_scalar("select count(*) from hooklatch_outbox_shop.outbox").fetch_one(&self.database).await?;
         ensure!(outbox == 0, "the outbox has {outbox} events");

@@ -1,4 +1,4 @@
-//! Reads what the checker needs: the sender's log, the destinations, and last the ledgers' unknown outcomes.
+//! Reads what the checker needs: the sender's log, the destinations, and last the ledgers' unknown and dead actions.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -21,17 +21,19 @@ pub async fn examine(cluster: &Cluster, log: &Path) -> anyhow::Result<BTreeMap<&
     let mut verdicts = BTreeMap::new();
     for (name, expected) in check::expectations(&log) {
         let arrivals = arrivals(cluster, name).await?;
-        // Only a destination that cannot deduplicate has this excuse.
-        let mut unknown = HashSet::new();
-        if ["mail", "plain"].contains(&name) {
+        let listed = async |state: &str| {
+            // Only a destination that cannot deduplicate has outcomes that the ledger must speak for.
+            if !["mail", "plain"].contains(&name) {
+                return anyhow::Ok(HashSet::new());
+            }
             let events = format!(
                 "select event_id from hooklatch_effect_{name}.actions join hooklatch_effect_{name}.receipts using (event_key)
-                 where state = 'unknown'"
+                 where state = '{state}'"
             );
             let events: Vec<String> = sqlx::query_scalar(AssertSqlSafe(events)).fetch_all(&cluster.database).await?;
-            unknown.extend(events.iter().filter_map(|event| objects.get(event.as_str())));
-        }
-        verdicts.insert(name, check::judge(&expected, &arrivals, &unknown));
+            Ok(events.iter().filter_map(|event| objects.get(event.as_str()).copied()).collect())
+        };
+        verdicts.insert(name, check::judge(&expected, &arrivals, &listed("unknown").await?, &listed("dead").await?));
     }
     Ok(verdicts)
 }

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use local::{Daemon, Signal};
 use nix::{sys::signal, unistd::Pid};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::SliceRandom};
@@ -156,6 +156,8 @@ async fn change_rules(cluster: &Cluster, pause: Duration) -> anyhow::Result<()> 
         while replica.exit_status().is_none() {
             sleep(Duration::from_millis(20)).await;
         }
+        // One that had only just started is ended by the signal, and has no code.
+        ensure!(replica.exit_status().and_then(|status| status.code()).unwrap_or(0) == 0, "it failed while it stopped");
         replica.start()?;
     }
     Ok(())

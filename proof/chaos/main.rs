@@ -22,7 +22,7 @@ use hooklatch_proof::BrokerKind;
 
 use crate::{
     campaign::Campaign,
-    check::{Fault, Verdict},
+    check::{Harm, Verdict},
     faults::Kind,
 };
 
@@ -59,17 +59,17 @@ enum Guard {
 
 impl Guard {
     /// The fault that the guard is there for, and where and how its absence must show.
-    fn symptom(self) -> (Kind, &'static str, Fault) {
+    fn symptom(self) -> (Kind, &'static str, Harm) {
         match self {
-            Self::Claim => (Kind::Rewind, "credits", Fault::Doubled),
-            Self::Fence => (Kind::Freeze("mail"), "mail", Fault::Doubled),
-            Self::Position => (Kind::Kill("access"), "access", Fault::Wrong),
-            Self::Sending => (Kind::Kill("mail"), "mail", Fault::Doubled),
+            Self::Claim => (Kind::Rewind, "credits", Harm::Doubled),
+            Self::Fence => (Kind::Freeze("mail"), "mail", Harm::Doubled),
+            Self::Position => (Kind::Kill("access"), "access", Harm::Wrong),
+            Self::Sending => (Kind::Kill("mail"), "mail", Harm::Doubled),
         }
     }
 
     async fn require_notice(self, broker: BrokerKind, seed: u64, program: &Path, folder: &Path) -> anyhow::Result<()> {
-        let ((kind, destination, fault), name) = (self.symptom(), format!("{self:?}").to_lowercase());
+        let ((kind, destination, harm), name) = (self.symptom(), format!("{self:?}").to_lowercase());
         // A seed does not fix the timing, and harm needs a fault to land within some milliseconds.
         for seed in seed..seed + 5 {
             // Much mail, so that each fault finds some on its way, and a replica left running to take it over.
@@ -84,7 +84,7 @@ impl Guard {
                 faults_at_once: 1,
                 disabled_guard,
             };
-            if campaign.run(program, folder).await?[destination].findings.iter().any(|(found, _)| *found == fault) {
+            if campaign.run(program, folder).await?[destination].findings.iter().any(|(found, _)| *found == harm) {
                 println!("The checker noticed that the guard `{name}` was off.");
                 return Ok(());
             }

@@ -1,14 +1,14 @@
 //! The destination of both HTTP effects. It honours `webhook-id` only for the route that is said to.
 
 use std::{
-    collections::HashSet,
+    collections::HashMap,
     sync::{Arc, Mutex},
 };
 
 use axum::{
     Json, Router,
-    extract::State,
-    http::{HeaderMap, StatusCode},
+    extract::{Path, State},
+    http::{HeaderMap, HeaderValue, StatusCode},
     routing::post,
 };
 use serde_json::Value;
@@ -19,7 +19,8 @@ use crate::{check::Arrival, traffic::Route};
 #[derive(Default)]
 struct Seen {
     requests: u64,
-    keys: HashSet<(Vec<u8>, String)>,
+    /// What first came with each key.
+    keys: HashMap<HeaderValue, Value>,
     arrivals: Vec<(Route, Arrival)>,
 }
 
@@ -33,7 +34,8 @@ impl Receiver {
         let (listener, seen) = (TcpListener::bind("127.0.0.1:0").await?, Arc::<Mutex<Seen>>::default());
         let port = listener.local_addr()?.port();
         tokio::spawn(
-            axum::serve(listener, Router::new().route("/", post(receive)).with_state(seen.clone())).into_future(),
+            axum::serve(listener, Router::new().route("/{route}", post(receive)).with_state(seen.clone()))
+                .into_future(),
         );
         Ok(Self { port, seen })
     }
@@ -44,21 +46,25 @@ impl Receiver {
     }
 }
 
-async fn receive(State(seen): State<Arc<Mutex<Seen>>>, headers: HeaderMap, Json(event): Json<Value>) -> StatusCode {
+async fn receive(
+    State(seen): State<Arc<Mutex<Seen>>>,
+    Path(route): Path<Route>,
+    headers: HeaderMap,
+    Json(event): Json<Value>,
+) -> StatusCode {
     let (mut seen, invoice) = (seen.lock().unwrap(), &event["data"]["object"]);
-    let Ok(route) = serde_json::from_value(invoice["metadata"]["route"].clone()) else {
-        return StatusCode::BAD_REQUEST;
-    };
+    let Some(key) = headers.get("webhook-id") else { return StatusCode::BAD_REQUEST };
     seen.requests += 1;
     if seen.requests % 50 == 0 {
         return StatusCode::SERVICE_UNAVAILABLE;
     }
-    // A key that comes again with other content counts as a second arrival.
-    let key = (headers.get("webhook-id").map(|id| id.as_bytes().to_vec()).unwrap_or_default(), event.to_string());
-    if route != Route::Keyed || seen.keys.insert(key) {
-        let object = invoice["id"].as_str().unwrap_or_default().to_owned();
-        seen.arrivals.push((route, (object, invoice["amount_paid"].to_string())));
-    }
+    let value = match seen.keys.get(key).filter(|_| route == Route::Keyed) {
+        None => Some(invoice["amount_paid"].to_string()),
+        Some(first) => (*first != event).then(|| "other content under a used key".to_owned()),
+    };
+    let object = invoice["id"].as_str().unwrap_or_default().to_owned();
+    seen.arrivals.extend(value.map(|value| (route, (object, value))));
+    seen.keys.entry(key.clone()).or_insert(event);
     // It has acted, and fails all the same.
     if seen.requests % 500 == 1 { StatusCode::INTERNAL_SERVER_ERROR } else { StatusCode::OK }
 }
