@@ -94,6 +94,9 @@ async fn run(Arguments { config: ConfigArgument { config: path }, command }: Arg
         Command::Verify(verify) => return verify.run(&path),
         Command::Plan(plan) => {
             let (settings, _) = load()?;
+            for name in settings.external_effects() {
+                eprintln!("note: the effect {name} is external and left out; its own binary has `plan`");
+            }
             return plan.show(&settings.shared.sources, &Vec::from_iter(&settings.effects));
         }
     }

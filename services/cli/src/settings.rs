@@ -71,8 +71,13 @@ impl Settings {
         )
     }
 
+    pub fn external_effects(&self) -> impl Iterator<Item = &str> {
+        let names = self.effect_names.entries.iter().map(|entry| entry.name.as_str());
+        names.filter(|name| self.effects.iter().all(|effect| effect.name.name != *name))
+    }
+
     pub fn effect(&self, name: &str) -> anyhow::Result<&Definition> {
-        let is_external = self.effect_names.entries.iter().any(|entry| entry.name == name);
+        let is_external = self.external_effects().any(|external| external == name);
         self.effects.iter().find(|effect| effect.name.name == name).ok_or_else(|| match is_external {
             true => anyhow::anyhow!("the effect {name} is external, so its own binary runs it"),
             false => anyhow::anyhow!("there is no effect {name:?}; the configuration has {}", self.summary()),

@@ -82,6 +82,9 @@ async fn plan_shows_the_actions_without_servers_or_secrets() {
 
     edit(folder.path(), "example-event.json", |text| text.replace("invoice.paid", "\\u001b[2J"));
     assert_contains(&succeed(folder.path(), plan).await, &["\\u{1b}[2J", "no rule matches"]);
+
+    edit(folder.path(), "hooklatch.toml", |text| text + "\n[effects.own]\nkind = 'external'\n");
+    assert_contains(&succeed(folder.path(), plan).await, &["the effect own is external and left out"]);
 }
 
 /// The ports that `dev` printed or wrote down, which its private servers hold.
