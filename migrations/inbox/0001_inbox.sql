@@ -22,10 +22,11 @@ create table {schema}.events (
     traceparent text,
     subject_key uuid
 );
--- A provider's text is indexed by its hash, which is short whatever the text's length.
+-- A provider's text can be too long for an index. An ID is indexed by its beginning, which most providers make from the
+-- time, so that new entries fall on a few warm pages. Other text is indexed by its hash.
 create index events_by_time on {schema}.events (received_at);
-create index events_by_id on {schema}.events (hashtext(event_id));
-create index events_by_object on {schema}.events (hashtext(object_id), received_at) where object_id is not null;
+create index events_by_id on {schema}.events (left(event_id, 64) collate "C");
+create index events_by_object on {schema}.events (left(object_id, 64) collate "C", received_at) where object_id is not null;
 create index events_by_account on {schema}.events (hashtext(account), received_at) where account is not null;
 create index events_by_type on {schema}.events (hashtext(event_type), received_at);
 create index events_by_source on {schema}.events (hashtext(source), received_at);

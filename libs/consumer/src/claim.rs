@@ -56,7 +56,10 @@ pub(crate) async fn run(
     shutdown: Shutdown,
 ) {
     let mut delays = telemetry::reconnect_delays();
-    while let Some(joined) = shutdown.run_until_cancelled(consumer.join(&*stream)).await {
+    loop {
+        // Anew each time, as the last connection may have gone silent.
+        let consumer = Consumer { ledger: consumer.ledger.on_own_connection(), ..consumer.clone() };
+        let Some(joined) = shutdown.run_until_cancelled(consumer.join(&*stream)).await else { return };
         let result = async {
             let mut subscription = joined?;
             condition.ok();
@@ -100,7 +103,7 @@ impl Consumer {
             subscription.acknowledge().await;
             on_progress();
             let wait = C::gather(batch.envelopes.len());
-            if !batch.is_full() && !batch.is_behind && !wait.is_zero() {
+            if !batch.is_behind() && !wait.is_zero() {
                 tokio::time::sleep(wait).await;
             }
         }

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
+use jiff::Timestamp;
 use ledger::effect::Outcome;
 pub use providers::{Headers, parse_url};
+use reqwest::redirect::Policy;
 pub use reqwest::{self, Client, RequestBuilder, StatusCode, Url};
-use reqwest::{header::RETRY_AFTER, redirect::Policy};
 use serde_json::Value;
 use telemetry::trace::Traced;
 
@@ -16,7 +16,6 @@ use crate::{
 };
 
 const MAX_ANSWER: usize = 4 << 20;
-const MAX_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 /// A client that follows no redirects. An unrepeatable effect should not reuse connections: a request on one that
 /// the server has just closed would be unknown.
@@ -64,8 +63,7 @@ pub async fn send(request: RequestBuilder) -> Result<Answer, Outcome> {
             cause => Outcome::Unknown(format!("no answer: {cause}")),
         }
     })?;
-    let retry_after =
-        response.headers().get(RETRY_AFTER).and_then(|value| retry_after(value.to_str().ok()?, Timestamp::now()));
+    let retry_after = provider_api::retry_after(response.headers(), Timestamp::now());
     let mut body = Vec::new();
     while body.len() < MAX_ANSWER
         && let Ok(Some(chunk)) = response.chunk().await
@@ -73,12 +71,6 @@ pub async fn send(request: RequestBuilder) -> Result<Answer, Outcome> {
         body.extend(chunk);
     }
     Ok(Answer { status: response.status(), retry_after, body })
-}
-
-fn retry_after(text: &str, now: Timestamp) -> Option<Duration> {
-    let date = || DateTimeParser::new().parse_timestamp(text).ok()?.duration_since(now).try_into().ok();
-    let wait = text.trim().parse().ok().map(Duration::from_secs).or_else(date)?;
-    (!wait.is_zero()).then(|| wait.min(MAX_RETRY_AFTER))
 }
 
 impl Answer {
@@ -115,20 +107,5 @@ impl Answer {
             400..=499 => Outcome::Rejected(self.describe()),
             _ => Outcome::Unknown(self.describe()),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn retry_after_is_seconds_or_a_date_and_has_a_cap() {
-        let seconds = |text| retry_after(text, "2026-12-31T10:00:00Z".parse().unwrap()).map(|wait| wait.as_secs());
-        assert_eq!(
-            (seconds("7"), seconds("Thu, 31 Dec 2026 10:01:00 GMT"), seconds("99999999")),
-            (Some(7), Some(60), Some(86_400))
-        );
-        assert_eq!((seconds("soon"), seconds("Thu, 31 Dec 2026 09:00:00 GMT")), (None, None));
     }
 }

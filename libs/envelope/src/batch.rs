@@ -12,8 +12,8 @@ pub struct Batch {
     pub undecodable: Vec<Undecodable>,
     /// The positions of every message in the batch.
     pub spans: Vec<Span>,
-    /// Whether the broker has said that more messages are waiting.
-    pub is_behind: bool,
+    /// Whether the broker has said that more messages are waiting. Kafka does not say.
+    pub has_more: bool,
     bytes: usize,
 }
 
@@ -42,7 +42,7 @@ pub struct Undecodable {
 }
 
 impl Batch {
-    const FULL_ENVELOPES: usize = 512;
+    const FULL_ENVELOPES: usize = 1024;
     const FULL_BYTES: usize = 4 << 20;
 
     pub fn new(stream_id: &str) -> Self {
@@ -68,6 +68,11 @@ impl Batch {
 
     pub fn is_full(&self) -> bool {
         self.envelopes.len() + self.undecodable.len() >= Self::FULL_ENVELOPES || self.bytes >= Self::FULL_BYTES
+    }
+
+    /// Whether the next batch can be had without waiting.
+    pub fn is_behind(&self) -> bool {
+        self.has_more || self.is_full()
     }
 
     fn cover(&mut self, Position { partition, offset, stored_at }: Position) {

@@ -59,14 +59,17 @@ impl<'a> Json<'a> {
     }
 
     /// Takes back text that [`Json::raw`] gave out, without checking it again.
+    #[inline]
     pub fn from_raw(raw: &'a str) -> Self {
         Self(raw)
     }
 
+    #[inline]
     pub fn raw(self) -> &'a str {
         self.0
     }
 
+    #[inline]
     pub fn kind(self) -> Kind {
         match self.0.as_bytes().first() {
             Some(b'{') => Kind::Object,
@@ -110,6 +113,7 @@ impl<'a> Json<'a> {
         self.pick([name])[0]
     }
 
+    #[inline]
     pub fn as_text(self) -> Option<Text<'a>> {
         let content = self.0.strip_prefix('"')?.strip_suffix('"')?.as_bytes();
         match content.contains(&b'\\') {
@@ -136,6 +140,7 @@ impl<'a> Json<'a> {
 }
 
 impl Text<'_> {
+    #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
     }

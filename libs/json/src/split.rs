@@ -4,6 +4,7 @@
 use wide::u8x16;
 
 /// The members' names and values, or the elements, of the object or array that `text` is.
+#[inline]
 pub(crate) fn items(text: &str) -> impl Iterator<Item = &str> {
     let (bytes, mut place) = (text.as_bytes(), 1);
     std::iter::from_fn(move || {
@@ -19,6 +20,7 @@ pub(crate) fn items(text: &str) -> impl Iterator<Item = &str> {
     })
 }
 
+#[inline]
 fn string_end(bytes: &[u8], mut place: usize) -> Option<usize> {
     loop {
         place = find(bytes, place, |block| any_of(block, *b"\"\\"))?;

@@ -8,17 +8,34 @@ use uuid::Uuid;
 
 use crate::{Error, Time, Transaction, clean, column};
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, sqlx::Type)]
+#[sqlx(type_name = "text", rename_all = "lowercase")]
+pub enum Purpose {
+    Backfill,
+    Schedule,
+    /// What a reconciliation compares with. It publishes nothing.
+    Listing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, sqlx::Type)]
+#[sqlx(type_name = "text", rename_all = "lowercase")]
+pub enum State {
+    Running,
+    Done,
+    Cancelled,
+}
+
 #[derive(sqlx::FromRow)]
 pub struct Fetch {
     pub id: Uuid,
     pub created_at: Time,
-    pub purpose: String,
+    pub purpose: Purpose,
     pub objects: bool,
     pub only_ids: Vec<String>,
     pub named_effects: Vec<String>,
     pub since: Time,
     pub until: Option<Time>,
-    pub state: String,
+    pub state: State,
     pub due_at: Time,
     pub lane: Option<String>,
     pub cursor: Option<String>,
@@ -49,7 +66,7 @@ pub async fn save(tx: &mut Transaction, fetch: &Fetch) -> Result<(), Error> {
         "update {schema}.fetches set (since, until, state, due_at, lane, cursor, rounds, seen, missing, failures, error)
              = ($2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12) where id = $1",
     );
-    let update = update.bind(fetch.id).bind(fetch.since).bind(fetch.until).bind(&fetch.state).bind(fetch.due_at);
+    let update = update.bind(fetch.id).bind(fetch.since).bind(fetch.until).bind(fetch.state).bind(fetch.due_at);
     let update = update.bind(&fetch.lane).bind(&fetch.cursor).bind(fetch.rounds).bind(fetch.seen).bind(fetch.missing);
     update.bind(fetch.failures).bind(fetch.error.as_deref().map(clean)).execute(&mut **tx).await?;
     Ok(())
@@ -66,7 +83,8 @@ pub async fn is_failing(tx: &mut Transaction, source: &str, with_schedule: bool)
 /// The key and ID of each event of the source that has one of these IDs.
 pub async fn known(tx: &mut Transaction, source: &str, ids: &[&str]) -> Result<Vec<(Key, String)>, Error> {
     let query = tx.query_as(
-        "select event_key, event_id from unnest($2) as id join {schema}.events on hashtext(event_id) = hashtext(id) and event_id = id where source = $1",
+        r#"select event_key, event_id from unnest($2) as id
+           join {schema}.events on left(event_id, 64) collate "C" = left(id, 64) and event_id = id where source = $1"#,
     );
     Ok(query.bind(source).bind(column(ids, |id| clean(id))).fetch_all(&mut **tx).await?)
 }

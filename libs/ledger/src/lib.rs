@@ -91,6 +91,13 @@ impl Ledger {
         Ok(Transaction { inner: self.pool.begin_with(Self::BEGIN).await?, schema: self.schema.clone() })
     }
 
+    /// The same ledger through one new connection. A pool hands its connections out in turn, so a busy loop that shared
+    /// it would find each server process with cold caches.
+    pub fn on_own_connection(&self) -> Self {
+        let (pool, server) = (self.pool.options().clone().max_connections(1), self.pool.connect_options());
+        Self { pool: pool.connect_lazy_with((*server).clone()), schema: self.schema.clone() }
+    }
+
     pub fn schema(&self) -> &str {
         &self.schema
     }

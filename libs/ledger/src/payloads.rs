@@ -3,7 +3,9 @@
 //! A delivery's ID begins with its time. A row holds deliveries of one period of about a second, and is indexed by the
 //! lowest of them. So one short range of the index finds any delivery, and the same index serves to prune by age.
 
-use envelope::{Bundle, Envelope, Message};
+use std::collections::HashMap;
+
+use envelope::{Bundle, Bytes, Envelope, Message};
 use jiff::Timestamp;
 use uuid::{Builder, Uuid};
 
@@ -60,16 +62,37 @@ async fn insert(tx: &mut Transaction, rows: Vec<Vec<(Uuid, Vec<u8>)>>) -> Result
 
 /// Nothing if it has expired or was erased.
 pub async fn get(tx: &mut Transaction, delivery: Uuid) -> Result<Option<Envelope>, Error> {
-    let query = tx.query_scalar::<Vec<u8>>(
-        "select bundle from {schema}.payloads where lowest between $1 and $2 and $2 = any (deliveries)",
-    );
-    let bundle = query.bind(period(delivery)).bind(delivery).fetch_optional(&mut **tx).await?;
-    let envelopes = bundle.and_then(|bundle| Bundle::open(bundle.into()).ok()).into_iter().flatten();
-    Ok(envelopes.filter_map(|bytes| Envelope::open(bytes).ok()).find(|envelope| envelope.delivery() == delivery))
+    Reader::default().get(tx, delivery).await
 }
 
-/// Gives how many of the deliveries had a payload. Call [`exclude_rewrites`] first.
+/// Keeps the last row open, which in the order of time most often has the next delivery too.
+#[derive(Default)]
+pub struct Reader(HashMap<Uuid, Bytes>);
+
+impl Reader {
+    pub async fn get(&mut self, tx: &mut Transaction, delivery: Uuid) -> Result<Option<Envelope>, Error> {
+        if !self.0.contains_key(&delivery) {
+            let query = tx.query_as::<(Vec<Uuid>, Vec<u8>)>(
+                "select deliveries, bundle from {schema}.payloads where lowest between $1 and $2 and $2 = any (deliveries)",
+            );
+            let row = query.bind(period(delivery)).bind(delivery).fetch_optional(&mut **tx).await?;
+            let (deliveries, bundle) = row.unwrap_or_default();
+            self.0 = deliveries.into_iter().zip(Bundle::open(bundle.into()).unwrap_or_default()).collect();
+        }
+        Ok(self.0.get(&delivery).and_then(|bytes| Envelope::open(bytes.clone()).ok()))
+    }
+}
+
+pub async fn exists(tx: &mut Transaction, delivery: Uuid) -> Result<bool, Error> {
+    let query = tx.query_scalar(
+        "select exists (select from {schema}.payloads where lowest between $1 and $2 and $2 = any (deliveries))",
+    );
+    Ok(query.bind(period(delivery)).bind(delivery).fetch_one(&mut **tx).await?)
+}
+
+/// Gives how many of the deliveries had a payload.
 pub async fn remove(tx: &mut Transaction, deliveries: &[Uuid]) -> Result<usize, Error> {
+    exclude_rewrites(tx).await?;
     let mut removed = 0;
     // A few at a time, as each brings its whole row into memory.
     for deliveries in deliveries.chunks(BATCH as usize) {
@@ -107,7 +130,7 @@ pub async fn exclude_rewrites(tx: &mut Transaction) -> Result<(), Error> {
 
 /// Stores again those envelopes of a deleted row that are to be `kept`.
 async fn put_back(tx: &mut Transaction, bundle: Option<Vec<u8>>, kept: &[Uuid]) -> Result<(), Error> {
-    let keep = |bytes: envelope::Bytes| {
+    let keep = |bytes: Bytes| {
         let delivery = Envelope::open(bytes.clone()).ok()?.delivery();
         kept.contains(&delivery).then(|| (delivery, bytes.into()))
     };

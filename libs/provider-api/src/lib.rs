@@ -2,6 +2,7 @@
 
 mod feeds;
 mod refresh;
+mod waits;
 
 use std::{
     collections::BTreeMap,
@@ -16,7 +17,10 @@ use json::Json;
 use providers::{Feed, Source};
 use reqwest::{Client, RequestBuilder, StatusCode, Url, header::HeaderMap, redirect::Policy};
 
-pub use crate::feeds::{Item, Page, Place};
+pub use crate::{
+    feeds::{Item, Page, Place},
+    waits::retry_after,
+};
 
 /// Shorter than the time for which the reader has an action to itself.
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -120,8 +124,8 @@ impl Api {
         let mut response = request.send().await.map_err(lost)?;
         let (status, headers, mut body) = (response.status(), response.headers().clone(), Vec::new());
         if !status.is_success() {
-            let wait =
-                asked_wait(&headers).or((status == StatusCode::TOO_MANY_REQUESTS).then_some(Duration::from_secs(2)));
+            let wait = waits::before_fetching(&headers, Timestamp::now())
+                .or((status == StatusCode::TOO_MANY_REQUESTS).then_some(Duration::from_secs(2)));
             return Err(Failure { reason: format!("the provider answers {status}"), wait, status: Some(status) });
         }
         while let Some(chunk) = response.chunk().await.map_err(lost)? {
@@ -132,16 +136,4 @@ impl Api {
         }
         Ok(Answer { headers, body: body.into() })
     }
-}
-
-/// GitHub gives the time at which its quota is renewed; the others give seconds.
-fn asked_wait(headers: &HeaderMap) -> Option<Duration> {
-    let number = |name| headers.get(name)?.to_str().ok()?.trim().parse::<i64>().ok();
-    let reset = || {
-        Some(
-            number("x-ratelimit-reset").filter(|_| number("x-ratelimit-remaining") == Some(0))?
-                - Timestamp::now().as_second(),
-        )
-    };
-    number("retry-after").or_else(reset).map(|seconds| Duration::from_secs(seconds.clamp(1, 3600).unsigned_abs()))
 }

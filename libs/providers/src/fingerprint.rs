@@ -58,18 +58,18 @@ impl<'a> Hasher<'a> {
         self.members[outer..].sort_by(|a, b| a.0.cmp(&b.0));
 
         self.token(b'{', b"");
+        let nested = Vec::from_iter(ignored.iter().filter_map(|path| path.split_once('.')));
         for place in outer..self.members.len() {
             let (name, value) = self.members[place].clone();
-            let below = ignored.iter().filter_map(|path| path.split_once('.'));
-            let below: Vec<_> =
-                below.filter(|(head, _)| head.as_bytes() == name.as_bytes()).map(|(_, rest)| rest).collect();
+            let below = nested.iter().filter(|(head, _)| head.as_bytes() == name.as_bytes()).map(|(_, rest)| *rest);
             self.token(b'k', name.as_bytes());
-            self.value(value, &below);
+            self.value(value, &Vec::from_iter(below));
         }
         self.members.truncate(outer);
         self.token(b'}', b"");
     }
 
+    #[inline]
     fn token(&mut self, tag: u8, bytes: &[u8]) {
         let [a, b, c, d] = (bytes.len() as u32).to_be_bytes();
         self.write(&[tag, a, b, c, d]);

@@ -1,4 +1,4 @@
-use std::{io::Read, sync::Arc};
+use std::{borrow::Cow, io::Read, sync::Arc};
 
 use bytes::Bytes;
 
@@ -49,7 +49,7 @@ pub struct Verifier {
 /// A request that the provider signed.
 pub struct Verified<'a> {
     pub(crate) verifier: &'a Verifier,
-    pub(crate) request: Request,
+    pub(crate) request: Cow<'a, Request>,
     pub secret_index: usize,
 }
 
@@ -59,31 +59,31 @@ impl Verifier {
         Ok(Self { source, credentials })
     }
 
-    pub fn verify(&self, request: &Request, now: Timestamp) -> Result<Verified<'_>, Refusal> {
+    pub fn verify<'a>(&'a self, request: &'a Request, now: Timestamp) -> Result<Verified<'a>, Refusal> {
         self.verify_within(request, now, |_| true)
     }
 
     /// `reserve` is asked for the bytes that a gzipped body inflates to, piece by piece.
-    pub fn verify_within(
-        &self,
-        request: &Request,
+    pub fn verify_within<'a>(
+        &'a self,
+        request: &'a Request,
         now: Timestamp,
         reserve: impl FnMut(usize) -> bool,
-    ) -> Result<Verified<'_>, Refusal> {
-        let on_the_wire = self.check(request, now);
+    ) -> Result<Verified<'a>, Refusal> {
+        let verified = |request, secret_index| Verified { verifier: self, request, secret_index };
+        let on_the_wire = self.check(request, now).map(|secret_index| verified(Cow::Borrowed(request), secret_index));
         // Some senders sign what they send, and others sign before they compress.
         if !request.is_gzipped() || !matches!(on_the_wire, Ok(_) | Err(Refusal::Mismatch | Refusal::Altered)) {
             return on_the_wire;
         }
         let Some(body) = inflate(&request.body, self.source.max_body, reserve)? else { return on_the_wire };
         let inflated = Request { body, ..request.clone() };
-        match on_the_wire {
-            Ok(verified) => Ok(Verified { request: inflated, ..verified }),
-            Err(_) => self.check(&inflated, now),
-        }
+        let secret_index = on_the_wire.map(|verified| verified.secret_index).or_else(|_| self.check(&inflated, now))?;
+        Ok(verified(Cow::Owned(inflated), secret_index))
     }
 
-    fn check(&self, request: &Request, now: Timestamp) -> Result<Verified<'_>, Refusal> {
+    /// Gives which secret signed it.
+    fn check(&self, request: &Request, now: Timestamp) -> Result<usize, Refusal> {
         let signature = self.source.provider.signature(request, &signed_url(&self.source.public_url, request))?;
         if signature.offered.is_empty() && signature.ed25519.is_empty() {
             return Err(Refusal::Malformed("it holds no signature of the expected scheme and encoding"));
@@ -96,7 +96,7 @@ impl Verifier {
         if age.as_secs().unsigned_abs() > self.source.tolerance.as_secs() {
             return Err(Refusal::Stale(age));
         }
-        Ok(Verified { verifier: self, request: request.clone(), secret_index })
+        Ok(secret_index)
     }
 }
 

@@ -58,7 +58,7 @@ impl Filter {
     pub(crate) fn apply(&self, admin: &Admin, sql: &'static str) -> Result<Conditions> {
         let time = |text: &Option<String>| text.as_deref().map(At::parse).transpose();
         let mut conditions = Conditions::new(sql, admin.inbox.schema());
-        conditions.equals("event_id", self.event_id.as_deref()).equals("object_id", self.object_id.as_deref());
+        conditions.has_id("event_id", self.event_id.as_deref()).has_id("object_id", self.object_id.as_deref());
         conditions
             .equals("account", self.account.as_deref())
             .equals("source", self.source.as_deref().map(|name| admin.source_key(name)).as_deref());

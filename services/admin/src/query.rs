@@ -97,6 +97,12 @@ impl Conditions {
         self.and(&format!("hashtext({column}) = hashtext(?)"), value.clone()).and(&format!("{column} = ?"), value)
     }
 
+    /// For a column that is indexed by its beginning.
+    pub fn has_id(&mut self, column: &str, id: Option<&str>) -> &mut Self {
+        let (id, indexed) = (id.map(|id| ledger::clean(id).into_owned()), format!(r#"left({column}, 64) collate "C""#));
+        self.and(&format!("{indexed} = left(?, 64)"), id.clone()).and(&format!("{column} = ?"), id)
+    }
+
     /// Ends the statement with the page that comes after `cursor`, newest first.
     pub fn page(&mut self, (time, key): (&str, &str), cursor: Option<&str>, limit: i64) -> Result<()> {
         let parse = |cursor: &str| {

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use ledger::{
     Ledger, Transaction, column,
     erasures::Tombstones,
-    fetches::{self, Fetch},
+    fetches::{self, Fetch, Purpose},
 };
 use provider_api::{Api, Failure, Item, Place};
 use stream::Publisher;
@@ -79,7 +79,7 @@ impl Feed {
         self.keep_missing(tx, fetch, &mut items).await?;
         let missing = items.len() as i64;
 
-        if fetch.purpose == "listing" {
+        if fetch.purpose == Purpose::Listing {
             fetches::add_listed(tx, fetch.id, &column(&items, |item| (&item.envelope, item.state.clone()))).await?;
         } else if let Err(failure) = self.bring(items, &fetch.named_effects).await {
             return Ok(Err(failure));

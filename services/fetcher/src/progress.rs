@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use jiff::Timestamp;
-use ledger::{Time, fetches::Fetch};
+use ledger::{
+    Time,
+    fetches::{Fetch, Purpose, State},
+};
 use provider_api::Failure;
 
 /// A schedule leaves the newest events to their own deliveries.
@@ -34,10 +37,10 @@ impl Plan {
     pub fn advance(&self, fetch: &mut Fetch, next: Option<String>, now: Timestamp) {
         (fetch.failures, fetch.error, fetch.due_at) = (0, None, Time(now + self.pace));
         let next_lane = self.lanes.iter().skip_while(|lane| Some(*lane) != fetch.lane.as_ref()).nth(1);
-        match (next, next_lane, self.every.filter(|_| fetch.purpose == "schedule")) {
+        match (next, next_lane, self.every.filter(|_| fetch.purpose == Purpose::Schedule)) {
             (Some(cursor), ..) => fetch.cursor = Some(cursor),
             (_, Some(lane), _) => (fetch.lane, fetch.cursor) = (Some(lane.clone()), None),
-            (.., None) => fetch.state = "done".into(),
+            (.., None) => fetch.state = State::Done,
             (.., Some(every)) => {
                 (fetch.rounds, fetch.due_at) = (fetch.rounds + 1, Time(now + every));
                 if let Some(until) = fetch.until.take() {
@@ -53,8 +56,8 @@ impl Plan {
         let delay = delays.nth(fetch.failures.min(11) as usize).unwrap_or_default();
         fetch.due_at = Time(now + failure.wait.unwrap_or_default().max(delay).max(self.pace));
         (fetch.failures, fetch.error) = (fetch.failures + 1, Some(failure.reason));
-        if fetch.purpose == "listing" && fetch.failures >= 5 {
-            fetch.state = "cancelled".into();
+        if fetch.purpose == Purpose::Listing && fetch.failures >= 5 {
+            fetch.state = State::Cancelled;
         }
         // An API's cursors can expire, and reading a lane again repeats nothing.
         if fetch.failures % 10 == 0 {

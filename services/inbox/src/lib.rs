@@ -56,7 +56,7 @@ impl Claim for Inbox {
 
     /// No effect waits for the inbox.
     fn gather(_: usize) -> Duration {
-        Duration::from_millis(50)
+        Duration::from_millis(100)
     }
 
     fn prepare(&self, _: &[Envelope]) {}

@@ -45,7 +45,6 @@ impl Upload {
                     body.reserve(self.announced.saturating_sub(body.len()));
                     body.extend_from_slice(&chunk);
                 }
-
                 Ok(None) => self.chunks = None,
                 Ok(Some(Err(_))) | Err(_) => {
                     self.chunks = None;

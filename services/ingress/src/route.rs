@@ -93,9 +93,12 @@ impl Ingress {
 
     async fn accept(&self, endpoint: &Endpoint, head: Parts, upload: Upload) -> Result<Option<Reply>, Rejection> {
         let (verifier, mut share) = (&endpoint.verifier, self.budget.share());
+        let query = head.uri.query().map(str::to_owned);
+        // It holds on to the connection's buffer, which would have to be made anew for the next request.
+        drop(head.uri);
         let body = upload.read(verifier.source.max_body, &mut share).await?;
         let started = Instant::now();
-        let request = Request { headers: head.headers, query: head.uri.query().map(str::to_owned), body };
+        let request = Request { headers: head.headers, query, body };
 
         let mut size = request.body.len();
         let mut is_light = |more| {

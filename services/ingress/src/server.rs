@@ -47,8 +47,13 @@ pub(crate) async fn serve(listener: TcpListener, ingress: Arc<Ingress>, settings
             continue;
         };
         let seen = Arc::new(Seen::default());
-        let task =
-            tasks.spawn(connection(socket, ingress.clone(), seen.clone(), settings.read_timeout, shutdown.clone()));
+        let task = tasks.spawn(connection(
+            socket,
+            ingress.clone(),
+            seen.clone(),
+            settings.read_timeout,
+            shutdown.child_token(),
+        ));
         open.push_back((task.abort_handle(), seen));
     }
     drop(listener);

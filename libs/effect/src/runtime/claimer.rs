@@ -23,7 +23,11 @@ use ledger::{
 use super::{BEFORE_HISTORY, Runtime, replays, transactional};
 use crate::planner::Plan;
 
-const SMALL_BATCH: usize = 32;
+/// A larger batch means that events come by the thousand each second.
+const BUSY_BATCH: usize = 32;
+
+/// Handing a thread's other tasks over takes longer than planning so many small events.
+const QUICK_BATCH: usize = 32;
 
 pub(super) struct Claimer {
     pub runtime: Arc<Runtime>,
@@ -47,9 +51,9 @@ impl Claim for Claimer {
     type Prepared = Vec<(usize, Vec<Action>)>;
     type Claimed = Claimed;
 
-    /// Nothing until events come by the thousand each second, and then up to 25 ms.
+    /// Nothing until the effect is busy, and then up to 25 ms.
     fn gather(size: usize) -> Duration {
-        Duration::from_micros(250) * size.saturating_sub(SMALL_BATCH).min(100) as u32
+        Duration::from_micros(250) * size.saturating_sub(BUSY_BATCH).min(100) as u32
     }
 
     /// Duplicates are planned too, and their plans thrown away. That way a receipt is written once, with its result.
@@ -66,9 +70,9 @@ impl Claim for Claimer {
             Some((index, actions.or_else(|| event.replay.as_ref().map(|_| Vec::new()))?))
         };
         let plan_all = || envelopes.iter().enumerate().filter_map(plan).collect();
-        // Handing this thread's other tasks over takes longer than planning a few events. Only large bodies are compressed.
+        // Only large bodies are compressed.
         let is_quick =
-            envelopes.len() <= SMALL_BATCH && envelopes.iter().all(|event| event.compression() == Compression::None);
+            envelopes.len() <= QUICK_BATCH && envelopes.iter().all(|event| event.compression() == Compression::None);
         if is_quick { plan_all() } else { tokio::task::block_in_place(plan_all) }
     }
 

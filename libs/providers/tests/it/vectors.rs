@@ -67,7 +67,8 @@ fn every_vector_gets_its_verdict_and_its_events() {
         assert!(vectors.iter().any(|vector| vector.valid) && vectors.iter().any(|vector| !vector.valid));
         for vector in vectors {
             let source = vector.source(provider, "");
-            let verdict = source.verify(&vector.request(), vector.now());
+            let request = vector.request();
+            let verdict = source.verify(&request, vector.now());
             assert_eq!(verdict.is_ok(), vector.valid, "{provider}, {}: {:?}", vector.name, verdict.as_ref().err());
             let envelopes = verdict.map(|verified| verified.open().envelopes).unwrap_or_default();
             let events = envelopes.into_iter().map(|event| Event { id: event.event_id, r#type: event.event_type });

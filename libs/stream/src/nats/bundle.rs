@@ -9,13 +9,10 @@ use async_nats::{
 };
 use bytes::Bytes;
 use envelope::Bundle;
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 
 use super::unavailable;
 use crate::{Error, Outgoing, publisher::DEADLINE};
-
-/// One being synced and one behind it. More would only make each bundle smaller.
-const IN_FLIGHT: usize = 2;
 
 /// An envelope's tag and length in a bundle take at most this.
 const OVERHEAD: usize = 6;
@@ -69,11 +66,10 @@ impl Bundler {
     }
 }
 
+/// One message at a time. A second would only queue behind the first one's sync, and make both smaller.
 async fn run(jetstream: Context, mut queue: mpsc::UnboundedReceiver<Waiting>, target: Arc<Mutex<Target>>) {
-    let slots = Arc::new(Semaphore::new(IN_FLIGHT));
     let mut left_over = None;
     loop {
-        let slot = slots.clone().acquire_owned().await;
         let first = match left_over.take() {
             Some(waiting) => waiting,
             None => match queue.recv().await {
@@ -88,14 +84,10 @@ async fn run(jetstream: Context, mut queue: mpsc::UnboundedReceiver<Waiting>, ta
         if bundle.is_empty() {
             continue;
         }
-        let jetstream = jetstream.clone();
-        tokio::spawn(async move {
-            let (envelopes, callers) =
-                bundle.into_iter().map(|waiting| (waiting.bytes, waiting.acknowledged)).unzip::<_, _, _, Vec<_>>();
-            let result = send(&jetstream, subject, envelopes).await;
-            drop(slot);
-            callers.into_iter().for_each(|caller| drop(caller.send(result.clone())));
-        });
+        let (envelopes, callers) =
+            bundle.into_iter().map(|waiting| (waiting.bytes, waiting.acknowledged)).unzip::<_, _, _, Vec<_>>();
+        let result = send(&jetstream, subject, envelopes).await;
+        callers.into_iter().for_each(|caller| drop(caller.send(result.clone())));
     }
 }
 

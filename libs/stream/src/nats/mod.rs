@@ -8,7 +8,7 @@ mod safety;
 use std::{error::Error as StdError, time::Duration};
 
 use async_nats::{
-    ConnectErrorKind, ConnectOptions,
+    Client, ConnectErrorKind, ConnectOptions,
     connection::State,
     jetstream::{
         self, ContextBuilder, ErrorCode,
@@ -36,6 +36,7 @@ pub(crate) struct Nats {
 }
 
 struct Connection {
+    client: Client,
     jetstream: jetstream::Context,
     bundler: bundle::Bundler,
 }
@@ -47,8 +48,9 @@ impl Nats {
 
     /// Once connected, the client reconnects by itself. Meanwhile it would queue requests and send them late.
     async fn connection(&self) -> Result<&Connection, Error> {
-        let connection = self.connection.get_or_try_init(|| self.connect()).await?;
-        match connection.jetstream.client().connection_state() {
+        // Boxed, or the future of every publish would have room for it.
+        let connection = self.connection.get_or_try_init(|| Box::pin(self.connect())).await?;
+        match connection.client.connection_state() {
             State::Connected => Ok(connection),
             _ => Err(Error::Unavailable("the connection to NATS is lost".into())),
         }
@@ -82,9 +84,9 @@ impl Nats {
             ),
             _ => unavailable(error),
         })?;
-        let jetstream = ContextBuilder::new().backpressure_on_inflight(false).build(client);
+        let jetstream = ContextBuilder::new().backpressure_on_inflight(false).build(client.clone());
         let bundler = bundle::Bundler::start(jetstream.clone(), bundle::Target::new(&self.settings.name, usize::MAX));
-        Ok(Connection { jetstream, bundler })
+        Ok(Connection { client, jetstream, bundler })
     }
 
     fn durable(&self, consumer: &str) -> String {
@@ -115,7 +117,7 @@ impl Nats {
 
     async fn extent(&self, info: &Info) -> Result<Extent, Error> {
         let connection = self.connection().await?;
-        let server = connection.jetstream.client().server_info();
+        let server = connection.client.server_info();
         safety::check_server(&server.version)?;
         safety::check_stream(&info.config)?;
 
@@ -158,7 +160,7 @@ impl Stream for Nats {
     async fn subscribe(&self, consumer: &str) -> Result<Box<dyn Subscription>, Error> {
         let stream = self.stream().await?;
         let extent = self.extent(stream.cached_info()).await?;
-        let client = self.connection().await?.jetstream.client();
+        let client = self.connection().await?.client.clone();
         Ok(Box::new(pull::Pull::start(client, &self.consumer(&stream, &self.durable(consumer)).await?, extent).await?))
     }
 

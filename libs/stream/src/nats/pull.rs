@@ -44,7 +44,7 @@ impl Pull {
         }
         let stored_at = timestamp(info.published.unix_timestamp_nanos());
         let position = Position { partition: 0, offset: info.stream_sequence as i64, stored_at };
-        batch.is_behind = info.pending > 0;
+        batch.has_more = info.pending > 0;
         self.unacknowledged.extend(message.reply.clone());
 
         match Bundle::open(message.payload.clone()) {

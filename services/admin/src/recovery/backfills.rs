@@ -8,7 +8,7 @@ use axum::{
     http::StatusCode,
 };
 use jiff::Timestamp;
-use ledger::{Transaction, journal};
+use ledger::{Transaction, fetches::Purpose, journal};
 use providers::{Feed, Source};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -69,7 +69,8 @@ pub(super) struct New<'a> {
 
 impl New<'_> {
     pub async fn store(self, tx: &mut Transaction) -> Result<Uuid> {
-        let (id, purpose) = (Uuid::now_v7(), if self.reconciliation.is_some() { "listing" } else { "backfill" });
+        let (id, purpose) =
+            (Uuid::now_v7(), if self.reconciliation.is_some() { Purpose::Listing } else { Purpose::Backfill });
         let insert = tx.query(
             "insert into {schema}.fetches (id, source, purpose, actor, since, until, objects, only_ids, named_effects, reconciliation)
              values ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",

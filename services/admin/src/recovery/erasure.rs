@@ -59,6 +59,7 @@ async fn erase(Operator(actor): Operator, admin: State, Json(request): Json<Eras
     let finish = async |tx: Transaction| if request.dry_run { Ok(()) } else { tx.commit().await };
 
     let mut tx = admin.inbox.begin().await?;
+    // Before any row is locked, as pruning does, or the two could deadlock.
     ledger::payloads::exclude_rewrites(&mut tx).await?;
     let find =
         tx.query_as::<(Key, query::At)>("select event_key, received_at from {schema}.events where subject_key = $1");

@@ -157,7 +157,7 @@ pub(crate) async fn ensure_event(
     let version =
         inbox.query_scalar("select coalesce(accepted_id, delivery_id) from {schema}.events where event_key = $1");
     let Some(delivery) = version.bind(action.event_key).fetch_optional(&mut *inbox).await? else { return Ok(false) };
-    Ok(ledger::payloads::get(&mut inbox, delivery).await?.is_some())
+    Ok(ledger::payloads::exists(&mut inbox, delivery).await?)
 }
 
 /// Start a replay, or its preview

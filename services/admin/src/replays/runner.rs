@@ -185,12 +185,13 @@ async fn send_page(
         last: (first.received_at, first.event_key),
     };
     let (mut outgoing, mut spans, mut size) = (Vec::new(), Vec::new(), 0);
+    let mut payloads = ledger::payloads::Reader::default();
     for event in events {
         if size >= PAGE_BYTES {
             break;
         }
         page.last = (event.received_at, event.event_key);
-        let Some(stored) = find_envelope(inbox, effects, &event).await? else {
+        let Some(stored) = find_envelope(&mut payloads, inbox, effects, &event).await? else {
             page.expired += 1;
             continue;
         };
@@ -206,8 +207,13 @@ async fn send_page(
 }
 
 /// The inbox's copy, or after that has expired the one that an unfinished action keeps.
-async fn find_envelope(inbox: &mut Transaction, effects: &[&Effect], event: &Event) -> Result<Option<Envelope>> {
-    let mut envelope = ledger::payloads::get(inbox, event.payload_id).await?;
+async fn find_envelope(
+    payloads: &mut ledger::payloads::Reader,
+    inbox: &mut Transaction,
+    effects: &[&Effect],
+    event: &Event,
+) -> Result<Option<Envelope>> {
+    let mut envelope = payloads.get(inbox, event.payload_id).await?;
     for effect in effects.iter().take(if envelope.is_none() { usize::MAX } else { 0 }) {
         let mut tx = effect.ledger.begin().await?;
         let kept = tx.query_scalar::<Vec<u8>>(

@@ -67,6 +67,25 @@ impl Client {
         Ok(Self { url, token, http, wants_json })
     }
 
+    /// Reads the work at `path` until `progress` has nothing more to say of it, and tells that now and then.
+    pub async fn follow<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        progress: impl Fn(&T) -> Option<String>,
+    ) -> anyhow::Result<T> {
+        let (mut told, mut look) = (String::new(), 0);
+        loop {
+            look += 1;
+            let work = self.get(path, &()).await?;
+            let Some(news) = progress(&work) else { return Ok(work) };
+            if look % 20 == 0 && news != told {
+                eprintln!("{news}");
+                told = news;
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+
     pub async fn get<T: DeserializeOwned>(&self, path: &[&str], query: &impl Serialize) -> anyhow::Result<T> {
         self.send(self.http.get(self.address(path)?).query(query)).await
     }

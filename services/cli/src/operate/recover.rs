@@ -81,24 +81,16 @@ fn print_fetches(fetches: &[Fetch]) {
 
 /// Waits for a fetch's end, and tells of its progress on standard error.
 async fn follow(client: &Client, id: Key) -> anyhow::Result<Fetch> {
-    let (mut told, mut look) = (String::new(), 0);
-    loop {
-        look += 1;
-        let fetch: Fetch = client.get(&["backfills", &id.to_string()], &()).await?;
-        if fetch.state != "running" {
-            return Ok(fetch);
-        }
+    let progress = |fetch: &Fetch| {
         let news = match &fetch.error {
             Some(error) => format!("{error}; it tries again at {}", time(fetch.due_at)),
             None if fetch.due_at == fetch.created_at => "waiting for `hooklatch serve fetcher`".to_owned(),
             None => format!("{} listed, {} new", fetch.seen, fetch.missing),
         };
-        if look % 15 == 0 && news != told {
-            eprintln!("{}: {news} (stop it with `hooklatch backfill --cancel {id}`)", fetch.source);
-            told = news;
-        }
-        tokio::time::sleep(Duration::from_millis(200)).await;
-    }
+        (fetch.state == "running")
+            .then(|| format!("{}: {news} (stop it with `hooklatch backfill --cancel {id}`)", fetch.source))
+    };
+    client.follow(&["backfills", &id.to_string()], progress).await
 }
 
 #[derive(clap::Args)]

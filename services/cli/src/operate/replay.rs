@@ -1,5 +1,3 @@
-use std::time::Duration;
-
 use admin::{
     effects::Note,
     query::Page,
@@ -53,22 +51,12 @@ impl Start {
 
 /// Waits for a replay's end, and tells of its progress on standard error.
 pub(super) async fn follow(client: &Client, id: Key) -> anyhow::Result<Replay> {
-    let (mut told, mut look) = (String::new(), 0);
-    loop {
-        look += 1;
-        let replay: Replay = client.get(&["replays", &id.to_string()], &()).await?;
-        if replay.state != "running" {
-            return Ok(replay);
-        }
-        let progress = &replay.progress;
+    let progress = |Replay { state, progress, .. }: &Replay| {
         let waiting = progress.waiting.as_ref().map(|why| format!("; waiting: {why}")).unwrap_or_default();
         let news = format!("{} of {} events{waiting}", progress.handled + progress.expired, progress.total);
-        if look % 20 == 0 && news != told {
-            eprintln!("{news} (stop it with `hooklatch replays --cancel {id}`)");
-            told = news;
-        }
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
+        (state == "running").then(|| format!("{news} (stop it with `hooklatch replays --cancel {id}`)"))
+    };
+    client.follow(&["replays", &id.to_string()], progress).await
 }
 
 pub(super) fn print(replay: &Replay) {

@@ -8,16 +8,7 @@ const BLOCKED: &str = "select count(*) > 0 from pg_stat_activity where wait_even
 #[tokio::test]
 async fn case_05_killed_in_mid_batch_after_writing_the_destination() {
     let rig = Rig::new(&[BILLING, CONTACTS]).await;
-    // Counts the writes that survive.
-    rig.sql(
-        "create table writes (value text);
-         create function note() returns trigger language plpgsql as
-            $$ begin insert into public.writes values (new.match_value); return new; end $$;
-         create trigger note after insert or update on @contacts.records for each row execute function note();
-         create function stall() returns trigger language plpgsql as $$ begin perform pg_advisory_xact_lock(1); return new; end $$;
-         create trigger stall before insert on @contacts.actions for each row execute function stall()",
-    )
-    .await;
+    rig.watch_contact_writes().await;
     let (ingress, contacts) = (rig.serve("ingress").await, rig.serve("effect contacts").await);
     let deliver = async |numbers: std::ops::Range<u32>| {
         for number in numbers {

@@ -221,6 +221,20 @@ impl Rig {
         }
     }
 
+    /// Lists in `writes` each write of a contact that survives. While the advisory lock 1 is held, a claim stops after
+    /// its writes and before its commit.
+    pub async fn watch_contact_writes(&self) {
+        self.sql(
+            "create table writes (value text);
+             create function note() returns trigger language plpgsql as
+                $$ begin insert into public.writes values (new.match_value); return new; end $$;
+             create trigger note after insert or update on @contacts.records for each row execute function note();
+             create function stall() returns trigger language plpgsql as $$ begin perform pg_advisory_xact_lock_shared(1); return new; end $$;
+             create trigger stall before insert on @contacts.actions for each row execute function stall()",
+        )
+        .await;
+    }
+
     /// Each of the effect's actions as `event|state|reason`.
     pub async fn states(&self, effect: &str) -> Vec<String> {
         self.sql(&format!("select event_id, state, a.reason from @{effect}.actions a join @{effect}.receipts using (event_key) order by 1")).await

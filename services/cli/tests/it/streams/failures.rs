@@ -46,15 +46,7 @@ impl Traffic<'_> {
 
 async fn under_traffic(nodes: usize, faults: impl AsyncFnOnce(&mut Rig, &Traffic)) {
     let mut rig = Rig::on_own_broker(nodes, &[BILLING, CONTACTS]).await;
-    rig.sql(
-        "create table writes (value text);
-         create function note() returns trigger language plpgsql as
-            $$ begin insert into public.writes values (new.match_value); return new; end $$;
-         create trigger note after insert or update on @contacts.records for each row execute function note();
-         create function stall() returns trigger language plpgsql as $$ begin perform pg_advisory_xact_lock_shared(1); return new; end $$;
-         create trigger stall before insert on @contacts.actions for each row execute function stall()",
-    )
-    .await;
+    rig.watch_contact_writes().await;
     let (ingress, _inbox) = (rig.serve("ingress").await, rig.serve("inbox").await);
     let traffic = Traffic { ingress: &ingress, accepted: RefCell::default(), is_over: RefCell::default() };
     tokio::join!(traffic.run(), async {
