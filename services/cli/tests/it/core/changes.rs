@@ -156,3 +156,13 @@ async fn nothing_but_migrate_creates_anything() {
     rig.settle(&["mail"]).await;
     assert_eq!(rig.subjects().await, ["Receipt in_1"]);
 }
+
+#[tokio::test]
+async fn a_consumer_refuses_asynchronous_commits_and_recovers_without_a_restart() {
+    let rig = Rig::new(&[BILLING, MAIL]).await;
+    rig.sql("alter role hooklatch set synchronous_commit = off").await;
+    let mail = Service::spawn(rig.command("serve effect mail"), rig.folder.path()).await;
+    assert_eq!(mail.reports("ledger: `synchronous_commit` is off").await, 503);
+    rig.sql("alter role hooklatch reset synchronous_commit").await;
+    mail.ready().await;
+}

@@ -91,7 +91,8 @@ impl Service {
     }
 
     pub async fn exits(mut self) {
-        assert!(until(async || self.daemon.exit_status(), Option::is_some).await.unwrap().success());
+        let status = until(async || self.daemon.exit_status(), Option::is_some).await.unwrap();
+        assert!(status.success(), "{status}");
     }
 }
 
