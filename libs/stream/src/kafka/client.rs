@@ -99,6 +99,9 @@ pub(super) struct Clients {
 
 impl Clients {
     pub fn new(settings: &Settings, access: Access) -> Result<Self, Fault> {
+        // Started by librdkafka, OpenSSL would free its state at exit, under client threads that are still ending, and
+        // now and then crash the process. Started this way first, it leaves that to the system.
+        openssl_sys::init();
         let mut common = ClientConfig::new();
         common.set("bootstrap.servers", access.servers.join(",")).set("client.id", "hooklatch");
         common
