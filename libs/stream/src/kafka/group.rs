@@ -8,7 +8,7 @@ use envelope::{Batch, Position, Span};
 use futures_util::FutureExt;
 use jiff::Timestamp;
 use rdkafka::{
-    Message,
+    Message, Offset,
     consumer::{Consumer, StreamConsumer},
     error::{KafkaError, RDKafkaErrorCode},
     message::BorrowedMessage,
@@ -19,7 +19,11 @@ use super::{Kafka, client::Context};
 use crate::{Error, Subscription};
 
 /// If the topic were made again under a member, it would go on at its old offsets and pass over new records.
-const RECHECK_TOPIC: Duration = Duration::from_secs(1);
+/// So no batch is given out later than this after the topic's ID was checked.
+const RECHECK_TOPIC: Duration = Duration::from_millis(100);
+
+/// How often that is checked while nothing comes.
+const IDLE: Duration = Duration::from_secs(1);
 
 pub(super) struct Member {
     kafka: Kafka,
@@ -46,7 +50,7 @@ impl Member {
     }
 
     async fn receive(&mut self) -> Result<(), Error> {
-        let mut next = timeout(RECHECK_TOPIC, self.consumer.recv()).await.ok();
+        let mut next = timeout(IDLE, self.consumer.recv()).await.ok();
         while let Some(received) = next {
             match received {
                 Ok(record) => add(&mut self.batch, &record),
@@ -97,6 +101,15 @@ impl Subscription for Member {
     }
 
     async fn close(self: Box<Self>) {
+        // The old topic's offsets, committed to a new one, would pass over its first records.
+        let is_gone = match timeout(IDLE, self.kafka.describe()).await {
+            Ok(Ok((id, _))) => id != self.topic_id,
+            Ok(Err(error)) => matches!(error, Error::Missing(_)),
+            Err(_) => false,
+        };
+        if is_gone && let Ok(mut stored) = self.consumer.assignment() {
+            let _ = stored.set_all_offsets(Offset::Invalid).and_then(|()| self.consumer.store_offsets(&stored));
+        }
         // Dropping commits the stored offsets and leaves the group. Without a broker it blocks for long.
         let _ = timeout(Duration::from_secs(3), tokio::task::spawn_blocking(move || drop(self))).await;
     }
