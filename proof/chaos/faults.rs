@@ -2,6 +2,8 @@
 
 use std::{
     ops::RangeInclusive,
+    os::unix::process::ExitStatusExt,
+    process::ExitStatus,
     time::{Duration, Instant},
 };
 
@@ -156,8 +158,9 @@ async fn change_rules(cluster: &Cluster, pause: Duration) -> anyhow::Result<()> 
         while replica.exit_status().is_none() {
             sleep(Duration::from_millis(20)).await;
         }
-        // One that had only just started is ended by the signal, and has no code.
-        ensure!(replica.exit_status().and_then(|status| status.code()).unwrap_or(0) == 0, "it failed while it stopped");
+        // One that had only just started is ended by the signal itself.
+        let is_clean = |status: ExitStatus| status.success() || status.signal() == Some(Signal::SIGTERM as i32);
+        ensure!(replica.exit_status().is_some_and(is_clean), "it stopped with {:?}", replica.exit_status());
         replica.start()?;
     }
     Ok(())

@@ -132,6 +132,12 @@ impl Transaction {
         sqlx::query_scalar(qualify(sql, &self.schema))
     }
 
+    /// Ends the transaction and its connection, so that the pool makes a new one. It is the server that ends it, as
+    /// PgBouncer would keep its own.
+    pub(crate) async fn discard_connection(&mut self) {
+        let _ = self.query("select pg_terminate_backend(pg_backend_pid())").execute(&mut **self).await;
+    }
+
     /// After a failed statement PostgreSQL rolls back here without an error, so never ignore one before this.
     pub async fn commit(self) -> Result<(), Error> {
         Ok(self.inner.commit().await?)

@@ -28,7 +28,7 @@ pub async fn current(tx: &mut Transaction) -> Result<Manifest, Error> {
         None => Err(Error::NotMigrated),
         Some((_, commit)) if commit == "off" => {
             // A connection keeps the role's settings from when it was made, so this one would outlast their mending.
-            let _ = tx.query("select pg_terminate_backend(pg_backend_pid())").execute(&mut **tx).await;
+            tx.discard_connection().await;
             Err(Error::Asynchronous)
         }
         Some((manifest, _)) => Ok(manifest.0),

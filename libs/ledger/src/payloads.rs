@@ -72,9 +72,10 @@ pub struct Reader(HashMap<Uuid, Bytes>);
 impl Reader {
     pub async fn get(&mut self, tx: &mut Transaction, delivery: Uuid) -> Result<Option<Envelope>, Error> {
         if !self.0.contains_key(&delivery) {
-            let query = tx.query_as::<(Vec<Uuid>, Vec<u8>)>(
-                "select deliveries, bundle from {schema}.payloads where lowest between $1 and $2 and $2 = any (deliveries)",
-            );
+            let query = tx.query_as::<(Vec<Uuid>, Vec<u8>)>(concat!(
+                "select deliveries, bundle ",
+                include_str!("../sql/payloads_find.sql")
+            ));
             let row = query.bind(period(delivery)).bind(delivery).fetch_optional(&mut **tx).await?;
             let (deliveries, bundle) = row.unwrap_or_default();
             self.0 = deliveries.into_iter().zip(Bundle::open(bundle.into()).unwrap_or_default()).collect();
@@ -84,15 +85,12 @@ impl Reader {
 }
 
 pub async fn exists(tx: &mut Transaction, delivery: Uuid) -> Result<bool, Error> {
-    let query = tx.query_scalar(
-        "select exists (select from {schema}.payloads where lowest between $1 and $2 and $2 = any (deliveries))",
-    );
+    let query = tx.query_scalar(concat!("select exists (select ", include_str!("../sql/payloads_find.sql"), ")"));
     Ok(query.bind(period(delivery)).bind(delivery).fetch_one(&mut **tx).await?)
 }
 
 /// Gives how many of the deliveries had a payload.
-pub async fn remove(tx: &mut Transaction, deliveries: &[Uuid]) -> Result<usize, Error> {
-    exclude_rewrites(tx).await?;
+pub async fn remove(tx: &mut Transaction, _: Exclusive, deliveries: &[Uuid]) -> Result<usize, Error> {
     let mut removed = 0;
     // A few at a time, as each brings its whole row into memory.
     for deliveries in deliveries.chunks(BATCH as usize) {
@@ -121,11 +119,14 @@ pub(crate) async fn prune(tx: &mut Transaction, before: Timestamp) -> Result<boo
     Ok(has_more)
 }
 
+/// Shows that [`exclude_rewrites`] was called.
+pub struct Exclusive(());
+
 /// A row is rewritten by deleting it and inserting what stays. A rival would not see that new row, and so would leave
 /// in it what it had come to erase. Claims and readers do not wait for this lock.
-pub async fn exclude_rewrites(tx: &mut Transaction) -> Result<(), Error> {
+pub async fn exclude_rewrites(tx: &mut Transaction) -> Result<Exclusive, Error> {
     tx.query("select pg_advisory_xact_lock('{schema}.payloads'::regclass::oid::bigint)").execute(&mut **tx).await?;
-    Ok(())
+    Ok(Exclusive(()))
 }
 
 /// Stores again those envelopes of a deleted row that are to be `kept`.

@@ -58,10 +58,12 @@ impl Filter {
     pub(crate) fn apply(&self, admin: &Admin, sql: &'static str) -> Result<Conditions> {
         let time = |text: &Option<String>| text.as_deref().map(At::parse).transpose();
         let mut conditions = Conditions::new(sql, admin.inbox.schema());
-        conditions.has_id("event_id", self.event_id.as_deref()).has_id("object_id", self.object_id.as_deref());
         conditions
-            .equals("account", self.account.as_deref())
-            .equals("source", self.source.as_deref().map(|name| admin.source_key(name)).as_deref());
+            .equals_by_prefix("event_id", self.event_id.as_deref())
+            .equals_by_prefix("object_id", self.object_id.as_deref());
+        conditions
+            .equals_by_hash("account", self.account.as_deref())
+            .equals_by_hash("source", self.source.as_deref().map(|name| admin.source_key(name)).as_deref());
         conditions.and("received_at >= ?", time(&self.since)?).and("received_at <= ?", time(&self.until)?);
         match self.event_type.as_deref() {
             Some(glob) if glob.contains('*') => {
@@ -69,7 +71,7 @@ impl Filter {
                     ledger::clean(glob).replace('\\', "\\\\").replace('%', "\\%").replace('_', "\\_").replace('*', "%");
                 conditions.and("event_type like ?", Some(pattern))
             }
-            exact => conditions.equals("event_type", exact),
+            exact => conditions.equals_by_hash("event_type", exact),
         };
         Ok(conditions)
     }

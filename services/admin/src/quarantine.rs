@@ -79,7 +79,7 @@ pub(crate) fn router() -> OpenApiRouter<Arc<Admin>> {
 async fn list_quarantine(_: Viewer, admin: State, Query(filter): Query<Filter>) -> Result<Json<Page<Entry>>> {
     let (mut conditions, limit) = (Conditions::new(SELECT, admin.inbox.schema()), query::limit(filter.limit));
     conditions
-        .has_id("event_id", filter.event_id.as_deref())
+        .equals("event_id", filter.event_id.as_deref())
         .equals("source", filter.source.map(|name| admin.source_key(&name)).as_deref());
     if filter.event_id.is_none() {
         conditions.0.push(" and closed_at is null");

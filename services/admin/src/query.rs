@@ -91,16 +91,22 @@ impl Conditions {
         self
     }
 
-    /// For a column that is indexed by its hash.
     pub fn equals(&mut self, column: &str, value: Option<&str>) -> &mut Self {
-        let value = value.map(|value| ledger::clean(value).into_owned());
-        self.and(&format!("hashtext({column}) = hashtext(?)"), value.clone()).and(&format!("{column} = ?"), value)
+        self.text(&format!("{column} = ?"), value)
+    }
+
+    /// For a column that is indexed by its hash.
+    pub fn equals_by_hash(&mut self, column: &str, value: Option<&str>) -> &mut Self {
+        self.text(&format!("hashtext({column}) = hashtext(?)"), value).equals(column, value)
     }
 
     /// For a column that is indexed by its beginning.
-    pub fn has_id(&mut self, column: &str, id: Option<&str>) -> &mut Self {
-        let (id, indexed) = (id.map(|id| ledger::clean(id).into_owned()), format!(r#"left({column}, 64) collate "C""#));
-        self.and(&format!("{indexed} = left(?, 64)"), id.clone()).and(&format!("{column} = ?"), id)
+    pub fn equals_by_prefix(&mut self, column: &str, value: Option<&str>) -> &mut Self {
+        self.text(&format!(r#"left({column}, 64) collate "C" = left(?, 64)"#), value).equals(column, value)
+    }
+
+    fn text(&mut self, condition: &str, value: Option<&str>) -> &mut Self {
+        self.and(condition, value.map(|value| ledger::clean(value).into_owned()))
     }
 
     /// Ends the statement with the page that comes after `cursor`, newest first.

@@ -7,7 +7,7 @@ use rdkafka::{
     error::KafkaResult,
 };
 
-use super::{PATIENCE, client::Context};
+use super::{PATIENCE, client::Context, offsets};
 use crate::{Backlog, Partition};
 
 /// Looks at one group from outside.
@@ -19,7 +19,7 @@ impl Observer {
     }
 
     /// Blocks.
-    pub fn backlog(&self, topic: &str, partitions: &[Partition]) -> KafkaResult<Backlog> {
+    pub fn backlog(&self, topic: &str, topic_id: &str, partitions: &[Partition]) -> KafkaResult<Backlog> {
         let guard = self.0.lock().unwrap();
         let Some(consumer) = &*guard else { return Ok(Backlog::default()) };
         // Connection errors queue up until they are polled.
@@ -31,7 +31,10 @@ impl Observer {
 
         let (mut backlog, mut behind) = (Backlog::default(), TopicPartitionList::new());
         for partition in partitions {
-            let resumes = match committed.find_partition(topic, partition.number).map(|element| element.offset()) {
+            let own = committed
+                .find_partition(topic, partition.number)
+                .filter(|offset| !offsets::is_foreign(offset, topic_id));
+            let resumes = match own.map(|element| element.offset()) {
                 Some(Offset::Offset(offset)) if (partition.first..=partition.next).contains(&offset) => offset,
                 _ => partition.first,
             };

@@ -15,7 +15,7 @@ use rdkafka::{
     producer::FutureProducer,
 };
 
-use super::MAX_RECORD;
+use super::{MAX_RECORD, offsets::Resumer};
 use crate::{Error, Settings, security::Access};
 
 /// The promises rest on these, so `stream.kafka` may not change them.
@@ -49,6 +49,15 @@ const ALSO_FIXED: [&str; 10] = [
     "message.max.bytes",
 ];
 
+/// Other names for hooklatch's defaults. rdkafka applies properties in no order, so under two names either might win.
+const ALIASES: [(&str, &str); 5] = [
+    ("max.in.flight.requests.per.connection", "max.in.flight"),
+    ("queue.buffering.max.ms", "linger.ms"),
+    ("compression.codec", "compression.type"),
+    ("sasl.mechanisms", "sasl.mechanism"),
+    ("fetch.message.max.bytes", "max.partition.fetch.bytes"),
+];
+
 /// Reads `[stream.kafka]`. A name with dots may be written with quotes or without.
 pub(crate) fn read_properties(table: &Section, prefix: &str) -> Vec<(String, Secret)> {
     let mut properties = Vec::new();
@@ -62,6 +71,7 @@ pub(crate) fn read_properties(table: &Section, prefix: &str) -> Vec<(String, Sec
         if ALSO_FIXED.contains(&plain) || PRODUCER.iter().chain(&MEMBER).any(|(fixed, _)| *fixed == plain) {
             table.fault(key, "hooklatch's promises depend on this property", "remove it");
         }
+        let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, usual)| (*usual).to_owned());
         let property = name.clone();
         let check = move |value: &str| match ClientConfig::new().set(&property, value).create_native_config() {
             Ok(_) => Hidden::parse(value),
@@ -136,12 +146,15 @@ impl Clients {
             ("partitioner", "murmur2_random"),
             ("compression.type", "lz4"),
             ("linger.ms", "1"),
+            // A broker takes a connection's requests one at a time. With one under way and one behind it, more would
+            // only queue there, each with fewer records.
+            ("max.in.flight", "2"),
             ("queue.buffering.max.kbytes", "131072"),
         ];
-        self.create(&defaults, &PRODUCER)
+        self.create(self.context.clone(), &defaults, &PRODUCER)
     }
 
-    pub fn member(&self, group: &str) -> Result<StreamConsumer<Context>, Error> {
+    pub fn member(&self, group: &str, topic_id: &str) -> Result<StreamConsumer<Resumer>, Error> {
         let milliseconds = self.takeover.as_millis();
         let defaults = [
             ("group.id", group),
@@ -155,22 +168,24 @@ impl Clients {
             // By default a full queue stops fetching for a whole second, which a fast consumer would spend idle.
             ("fetch.queue.backoff.ms", "10"),
         ];
-        self.create(&defaults, &MEMBER)
+        self.create(Resumer::new(self.context.clone(), topic_id.into()), &defaults, &MEMBER)
     }
 
     /// Reads a group's offsets and single records, without joining it.
     pub fn observer(&self, group: &str) -> Result<BaseConsumer<Context>, Error> {
         let fixed =
             [("enable.auto.commit", "false"), ("max.partition.fetch.bytes", "1024"), ("queued.min.messages", "1")];
-        self.create(&[("group.id", group), ("auto.offset.reset", "earliest"), ("fetch.queue.backoff.ms", "50")], &fixed)
+        let defaults = [("group.id", group), ("auto.offset.reset", "earliest"), ("fetch.queue.backoff.ms", "50")];
+        self.create(self.context.clone(), &defaults, &fixed)
     }
 
     pub fn admin(&self) -> Result<AdminClient<Context>, Error> {
-        self.create(&[], &[])
+        self.create(self.context.clone(), &[], &[])
     }
 
-    fn create<T: FromClientConfigAndContext<Context>>(
+    fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
         &self,
+        context: C,
         defaults: &[(&str, &str)],
         fixed: &[(&str, &str)],
     ) -> Result<T, Error> {
@@ -184,7 +199,7 @@ impl Clients {
                 .chain(fixed.iter().copied())
                 .map(|(name, value)| (name.into(), value.into())),
         );
-        config.create_with_context(self.context.clone()).map_err(|error| match error {
+        config.create_with_context(context).map_err(|error| match error {
             // Its own text would give the value, which may be a password.
             KafkaError::ClientConfig(_, _, name, _) => Error::Unfit(format!("librdkafka refused the property {name}")),
             error => Error::Unfit(error.to_string()),
@@ -207,5 +222,18 @@ impl Clients {
             (_, Some((_, _, reason))) => Error::Unavailable(format!("{text}; last from the connection: {reason}")),
             _ => Error::Unavailable(text.to_owned()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_property_under_another_name_replaces_the_default() {
+        let text = "max.in.flight.requests.per.connection = 5\n'queue.buffering.max.ms' = 3";
+        let document = config::Document::parse("test".as_ref(), text).unwrap();
+        let names = Vec::from_iter(read_properties(&document.root(), "").into_iter().map(|(name, _)| name));
+        assert_eq!(names, ["max.in.flight", "linger.ms"]);
     }
 }

@@ -8,18 +8,21 @@ use envelope::{Batch, Position, Span};
 use futures_util::FutureExt;
 use jiff::Timestamp;
 use rdkafka::{
-    Message, Offset,
+    Message,
     consumer::{Consumer, StreamConsumer},
     error::{KafkaError, RDKafkaErrorCode},
     message::BorrowedMessage,
 };
 use tokio::time::timeout;
 
-use super::{Kafka, client::Context};
+use super::{
+    Kafka,
+    offsets::{self, Resumer},
+};
 use crate::{Error, Subscription};
 
-/// If the topic were made again under a member, it would go on at its old offsets and pass over new records.
-/// So no batch is given out later than this after the topic's ID was checked.
+/// If the topic is made again under a member, it goes on at its old offsets, and the ledger would take what it reads
+/// there for the old topic's. So no batch is given out later than this after the topic's ID was checked.
 const RECHECK_TOPIC: Duration = Duration::from_millis(100);
 
 /// How often that is checked while nothing comes.
@@ -27,7 +30,7 @@ const IDLE: Duration = Duration::from_secs(1);
 
 pub(super) struct Member {
     kafka: Kafka,
-    consumer: StreamConsumer<Context>,
+    consumer: StreamConsumer<Resumer>,
     topic_id: String,
     checked_at: Instant,
     /// Received, but not yet given out.
@@ -37,7 +40,7 @@ pub(super) struct Member {
 
 impl Member {
     pub fn join(kafka: Kafka, group: &str, topic_id: String) -> Result<Self, Error> {
-        let consumer = kafka.0.clients.member(group)?;
+        let consumer = kafka.0.clients.member(group, &topic_id)?;
         consumer.subscribe(&[kafka.topic()]).map_err(|error| kafka.failure(error))?;
         Ok(Self {
             kafka,
@@ -66,6 +69,12 @@ impl Member {
     }
 }
 
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.consumer.context().leave();
+    }
+}
+
 fn add(batch: &mut Batch, record: &BorrowedMessage) {
     let stored_at =
         record.timestamp().to_millis().and_then(|time| Timestamp::from_millisecond(time).ok()).unwrap_or_default();
@@ -80,6 +89,7 @@ impl Subscription for Member {
             if self.batch.spans.is_empty() {
                 self.receive().await?;
             }
+            self.consumer.context().check().map_err(|error| self.kafka.failure(error))?;
             if self.checked_at.elapsed() >= RECHECK_TOPIC {
                 if self.kafka.describe().await?.0 != self.topic_id {
                     return Err(Error::Unavailable("the topic was made again".into()));
@@ -95,21 +105,13 @@ impl Subscription for Member {
 
     async fn acknowledge(&mut self) {
         for span in self.unacknowledged.drain(..) {
-            // This adds the 1 itself. It fails for a partition that has gone to another member, who reads it again.
-            let _ = self.consumer.store_offset(self.kafka.topic(), span.partition, span.last);
+            // This fails for a partition that has gone to another member, who reads it again.
+            let _ = offsets::after(&span, self.kafka.topic(), &self.topic_id)
+                .and_then(|next| self.consumer.store_offsets(&next));
         }
     }
 
     async fn close(self: Box<Self>) {
-        // The old topic's offsets, committed to a new one, would pass over its first records.
-        let is_gone = match timeout(IDLE, self.kafka.describe()).await {
-            Ok(Ok((id, _))) => id != self.topic_id,
-            Ok(Err(error)) => matches!(error, Error::Missing(_)),
-            Err(_) => false,
-        };
-        if is_gone && let Ok(mut stored) = self.consumer.assignment() {
-            let _ = stored.set_all_offsets(Offset::Invalid).and_then(|()| self.consumer.store_offsets(&stored));
-        }
         // Dropping commits the stored offsets and leaves the group. Without a broker it blocks for long.
         let _ = timeout(Duration::from_secs(3), tokio::task::spawn_blocking(move || drop(self))).await;
     }

@@ -5,6 +5,7 @@ mod backlog;
 mod client;
 mod describe;
 mod group;
+mod offsets;
 
 use std::{
     collections::HashMap,
@@ -165,7 +166,8 @@ impl Stream for Kafka {
     }
 
     async fn backlog(&self, consumer: &str) -> Result<Backlog, Error> {
-        let partitions = self.partitions(self.describe().await?.1).await?;
+        let (topic_id, count) = self.describe().await?;
+        let partitions = self.partitions(count).await?;
         let observer = match self.0.observers.lock().unwrap().entry(self.group(consumer)) {
             std::collections::hash_map::Entry::Occupied(known) => known.get().clone(),
             std::collections::hash_map::Entry::Vacant(new) => {
@@ -173,7 +175,9 @@ impl Stream for Kafka {
                 new.insert(Arc::new(observer)).clone()
             }
         };
-        self.ask(move |kafka, _| observer.backlog(kafka.topic(), &partitions).map_err(|error| kafka.failure(error)))
-            .await
+        self.ask(move |kafka, _| {
+            observer.backlog(kafka.topic(), &topic_id, &partitions).map_err(|error| kafka.failure(error))
+        })
+        .await
     }
 }

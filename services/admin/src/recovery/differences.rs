@@ -103,7 +103,9 @@ impl Search<'_> {
             let select =
                 "select received_at, event_key, event_id, coalesce(event_type, '') from {schema}.events where true";
             let mut conditions = Conditions::new(select, inbox.schema());
-            conditions.equals("source", Some(&source.scope.source)).and("least(received_at, occurred_at) >= ?", start);
+            conditions
+                .equals_by_hash("source", Some(&source.scope.source))
+                .and("least(received_at, occurred_at) >= ?", start);
             conditions.and("received_at >= ?", Some(since)).and("received_at <= ?", Some(until));
             conditions.beyond(("received_at", "event_key"), after, ">", "asc", PAGE);
             let events: Vec<(At, Uuid, String, String)> = conditions.fetch(&mut inbox.begin().await?).await?;

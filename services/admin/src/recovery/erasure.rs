@@ -60,13 +60,13 @@ async fn erase(Operator(actor): Operator, admin: State, Json(request): Json<Eras
 
     let mut tx = admin.inbox.begin().await?;
     // Before any row is locked, as pruning does, or the two could deadlock.
-    ledger::payloads::exclude_rewrites(&mut tx).await?;
+    let exclusive = ledger::payloads::exclude_rewrites(&mut tx).await?;
     let find =
         tx.query_as::<(Key, query::At)>("select event_key, received_at from {schema}.events where subject_key = $1");
     let (events, times): (Vec<_>, Vec<_>) = find.bind(subject).fetch_all(&mut *tx).await?.into_iter().unzip();
     let scrub = tx.query_as::<(Vec<Key>, i64)>(include_str!("../../sql/erase_inbox.sql")).bind(&events).bind(subject);
     let (deliveries, entries) = scrub.fetch_one(&mut *tx).await?;
-    let payloads = ledger::payloads::remove(&mut tx, &deliveries).await? as i64;
+    let payloads = ledger::payloads::remove(&mut tx, exclusive, &deliveries).await? as i64;
     let counts = BTreeMap::from([("payloads".into(), payloads), ("quarantine entries".into(), entries)]);
     let mut erased =
         Erased { events: events.len(), rows: BTreeMap::from([("inbox".into(), counts)]), remains: Vec::new() };

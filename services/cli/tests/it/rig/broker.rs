@@ -46,8 +46,7 @@ impl Broker {
 
     pub async fn own(folder: &Path, size: usize) -> Self {
         if is_kafka() {
-            let kafka = Kafka::start(&tools(), folder, size, "", &[]).await.unwrap();
-            return Self::new(kafka.url, kafka.nodes);
+            return Self::own_kafka(folder, size).await;
         }
         if size == 1 {
             return Self::nats(folder, "").await;
@@ -68,6 +67,11 @@ impl Broker {
         broker
     }
 
+    pub async fn own_kafka(folder: &Path, size: usize) -> Self {
+        let kafka = Kafka::start(&tools(), folder, size, "", &[]).await.unwrap();
+        Self::new(kafka.url, kafka.nodes)
+    }
+
     pub async fn nats(folder: &Path, settings: &str) -> Self {
         let nats = Nats::start(&tools(), folder, settings).await.unwrap();
         Self::new(nats.url, vec![nats.daemon])
@@ -75,6 +79,10 @@ impl Broker {
 
     pub fn new(url: String, nodes: Vec<Daemon>) -> Self {
         Self { url, nodes, stream: format!("stream-{}", rand::random::<u32>()) }
+    }
+
+    fn is_kafka(&self) -> bool {
+        self.url.starts_with("kafka://")
     }
 
     pub fn url(&self) -> String {
@@ -91,7 +99,8 @@ impl Broker {
     }
 
     pub async fn restart(&mut self, node: usize) {
-        self.nodes[node].start_until(if is_kafka() { Kafka::READY } else { Nats::READY }).await.unwrap();
+        let ready = if self.is_kafka() { Kafka::READY } else { Nats::READY };
+        self.nodes[node].start_until(ready).await.unwrap();
     }
 
     pub async fn jetstream(&self) -> jetstream::Context {
@@ -99,7 +108,16 @@ impl Broker {
     }
 
     pub fn kafka<T: rdkafka::config::FromClientConfig>(&self) -> T {
-        ClientConfig::new().set("bootstrap.servers", &self.url["kafka://".len()..]).create().unwrap()
+        self.kafka_config().create().unwrap()
+    }
+
+    /// A client that can read and set a consumer's offsets, from outside its group.
+    pub fn kafka_group<T: rdkafka::config::FromClientConfig>(&self, consumer: &str) -> T {
+        self.kafka_config().set("group.id", format!("{}.{consumer}", self.stream)).create().unwrap()
+    }
+
+    fn kafka_config(&self) -> ClientConfig {
+        ClientConfig::from_iter([("bootstrap.servers".to_owned(), self.url["kafka://".len()..].to_owned())])
     }
 
     fn admin(&self) -> (AdminClient<DefaultClientContext>, AdminOptions) {
@@ -107,7 +125,7 @@ impl Broker {
     }
 
     pub async fn delete_consumer(&self, name: &str) {
-        if is_kafka() {
+        if self.is_kafka() {
             let ((admin, options), group) = (self.admin(), format!("{}.{name}", self.stream));
             until(async || admin.delete_groups(&[&group], &options).await.unwrap().remove(0), Result::is_ok)
                 .await
@@ -118,7 +136,7 @@ impl Broker {
     }
 
     pub async fn delete_stream(&self) {
-        if is_kafka() {
+        if self.is_kafka() {
             let (admin, options) = self.admin();
             admin.delete_topics(&[&self.stream], &options).await.unwrap().remove(0).unwrap();
         } else {
@@ -128,7 +146,7 @@ impl Broker {
 
     /// As another team would, with the broker's own defaults, or in a way that loses events.
     pub async fn create_stream(&self, lossy: bool) {
-        if is_kafka() {
+        if self.is_kafka() {
             let topic = NewTopic::new(&self.stream, 2, TopicReplication::Fixed(1)).set("segment.ms", "3600000");
             let ((admin, options), topic) =
                 (self.admin(), topic.set("cleanup.policy", if lossy { "compact" } else { "delete" }));
@@ -149,7 +167,7 @@ impl Broker {
 
     /// Removes every message, the way the end of retention does.
     pub async fn expire(&self, partitions: usize) {
-        if is_kafka() {
+        if self.is_kafka() {
             let ((admin, options), mut all) = (self.admin(), TopicPartitionList::new());
             all.add_partition_range(&self.stream, 0, partitions as i32 - 1);
             all.set_all_offsets(Offset::End).unwrap();
@@ -172,7 +190,7 @@ impl Broker {
 
     /// Puts bytes on the stream as one message, past hooklatch.
     pub async fn publish_raw(&self, bytes: &'static [u8]) {
-        if is_kafka() {
+        if self.is_kafka() {
             let record = FutureRecord::<(), _>::to(&self.stream).payload(bytes);
             self.kafka::<FutureProducer>().send(record, Duration::ZERO).await.unwrap();
         } else {

@@ -11,15 +11,18 @@ use testkit::{eventually, until};
 
 use crate::rig::Broker;
 
-struct Subject {
-    stream: Arc<dyn Stream>,
-    broker: Broker,
+pub(super) struct Subject {
+    pub stream: Arc<dyn Stream>,
+    pub broker: Broker,
     _folder: TempDir,
 }
 
 async fn unprovisioned() -> Subject {
     let folder = tempfile::tempdir().unwrap();
-    let broker = Broker::shared(folder.path()).await;
+    on(Broker::shared(folder.path()).await, folder)
+}
+
+pub(super) fn on(broker: Broker, folder: TempDir) -> Subject {
     let document =
         Document::parse(Path::new("test"), &format!("stream.url = '{}'\n{}", broker.url, broker.settings())).unwrap();
     Subject {
@@ -35,7 +38,7 @@ async fn provisioned() -> Subject {
     subject
 }
 
-fn outgoing(number: u32, size: usize) -> Outgoing {
+pub(super) fn outgoing(number: u32, size: usize) -> Outgoing {
     let key = Key::from_u128(number.into());
     let id = || key.as_bytes().to_vec().into();
     let envelope = Envelope {
@@ -53,7 +56,7 @@ fn numbers(batch: &Batch) -> impl Iterator<Item = u32> {
 }
 
 /// Reads and acknowledges until `count` envelopes have come, and gives their numbers, sorted.
-async fn read(subscription: &mut dyn Subscription, count: usize) -> Vec<u32> {
+pub(super) async fn read(subscription: &mut dyn Subscription, count: usize) -> Vec<u32> {
     let mut seen = Vec::new();
     while seen.len() < count {
         seen.extend(numbers(&subscription.next().await.unwrap()));
@@ -69,12 +72,12 @@ impl Subject {
         join_all(numbers.map(publish)).await;
     }
 
-    async fn is_drained(&self, consumer: &str) {
+    pub async fn is_drained(&self, consumer: &str) {
         eventually(0, async || self.stream.backlog(consumer).await.unwrap().messages).await;
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn only_provisioning_creates_the_stream_and_doing_it_again_changes_nothing() {
     let Subject { stream, broker: _broker, _folder } = unprovisioned().await;
     assert!(stream.publish(vec![outgoing(0, 1)]).await.is_err());
@@ -89,7 +92,7 @@ async fn only_provisioning_creates_the_stream_and_doing_it_again_changes_nothing
     assert_eq!((before.stream_id, before.has_history, after.has_history), (after.stream_id, false, true));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn each_consumer_gets_every_envelope_and_no_copy_is_hidden() {
     let subject = provisioned().await;
     subject.publish(0..300).await;
@@ -102,7 +105,7 @@ async fn each_consumer_gets_every_envelope_and_no_copy_is_hidden() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn exactly_what_was_not_acknowledged_comes_again() {
     let subject = provisioned().await;
     let mut first = subject.stream.subscribe("one").await.unwrap();
@@ -120,7 +123,7 @@ async fn exactly_what_was_not_acknowledged_comes_again() {
     subject.is_drained("one").await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn the_spans_of_the_batches_cover_the_stream() {
     let subject = provisioned().await;
     subject.publish(0..200).await;
@@ -142,7 +145,7 @@ async fn the_spans_of_the_batches_cover_the_stream() {
     assert_eq!(undecodable, [&b"\xff junk"[..]]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn the_stated_limit_is_true() {
     let subject = provisioned().await;
     let (limit, publisher) =

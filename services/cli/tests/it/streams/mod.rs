@@ -3,6 +3,7 @@
 mod conformance;
 mod failures;
 mod losses;
+mod offsets;
 mod rebalance;
 mod security;
 mod set_up;

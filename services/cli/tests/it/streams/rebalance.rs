@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use testkit::{local::Kafka, tools, until};
+use testkit::until;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -50,11 +50,7 @@ impl Ghost {
 #[tokio::test]
 #[ignore = "it needs Kafka, so `make test-all` runs it"]
 async fn a_member_that_kafka_never_expires_holds_its_group_up_only_briefly() {
-    let rig = Rig::with_broker(async |folder| {
-        let kafka = Kafka::start(&tools(), folder, 1, "", &[]).await.unwrap();
-        Broker::new(kafka.url, kafka.nodes)
-    })
-    .await;
+    let rig = Rig::with_broker(async |folder| Broker::own_kafka(folder, 1).await).await;
     rig.migrate(&[BILLING, CONTACTS]).await;
     let (ingress, doomed) = (rig.serve("ingress").await, rig.serve("effect contacts").await);
     let records = "select match_value from @contacts.records order by 1";
