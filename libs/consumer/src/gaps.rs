@@ -1,6 +1,8 @@
 //! Finds lost messages. Brokers skip them without an error, so the ledger's own positions are compared with what
 //! the stream still holds.
 
+use std::collections::BTreeMap;
+
 use envelope::Span;
 use jiff::Timestamp;
 use ledger::journal::Gap;
@@ -20,10 +22,7 @@ pub(crate) fn find(
     let (spans, foreign): (Vec<_>, Vec<_>) = recorded.into_iter().partition(|(id, _)| *id == current.stream_id);
     let (mut kept, mut gaps) = (Vec::new(), Vec::new());
 
-    // Partitions are read at different paces, so the loss begins where the slowest had got to.
-    let reached =
-        |partition| foreign.iter().filter(|(_, span)| span.partition == partition).map(|(_, span)| span.last_at).max();
-    if let Some(after) = foreign.iter().filter_map(|(_, span)| reached(span.partition)).min() {
+    if let Some(after) = handled_until(foreign) {
         gaps.push(Gap { kind: "recreated", partition: None, messages: None, after, before: now });
     }
 
@@ -70,6 +69,16 @@ pub(crate) fn find(
         kept.extend(merge(own));
     }
     (kept, gaps)
+}
+
+/// The time up to which nothing was left out. Partitions are read at different paces, and a process that died leaves a
+/// hole behind what the others have read.
+fn handled_until(recorded: Vec<(String, Span)>) -> Option<Timestamp> {
+    let mut partitions = BTreeMap::<_, Vec<_>>::new();
+    for (stream_id, span) in recorded {
+        partitions.entry((stream_id, span.partition)).or_default().push(span);
+    }
+    partitions.into_values().map(|spans| merge(spans)[0].last_at).min()
 }
 
 fn merge(mut spans: Vec<Span>) -> Vec<Span> {
@@ -126,6 +135,11 @@ mod tests {
     #[test]
     fn a_gap_can_reach_to_either_end() {
         assert_eq!(gaps("new", &[], extent(6, 6), extent(6, 6)), [("expired", Some(5), 0, 99)]);
+    }
+
+    #[test]
+    fn the_loss_of_a_stream_begins_at_its_first_hole() {
+        assert_eq!(gaps("old", &[(8, 9), (1, 2), (3, 4)], extent(1, 3), extent(1, 3)), [("recreated", None, 4, 99)]);
     }
 
     #[test]
