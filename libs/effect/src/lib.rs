@@ -71,7 +71,8 @@ pub trait Transactional: Effect {
     }
 
     /// Gives one outcome for each attempt, in order. Unless all are done, the writes are rolled back and each
-    /// attempt is made alone, so there is no need to isolate failures here.
+    /// attempt is made alone, so there is no need to isolate failures here. A call that takes ten seconds is dropped,
+    /// and counts as a failure.
     fn apply(
         &self,
         tx: &mut Transaction,

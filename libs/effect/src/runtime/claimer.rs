@@ -171,7 +171,7 @@ impl Claimer {
         }
         match &self.in_claim {
             Some(effect) if !ready.is_empty() && !pauses::is_held_by_operator(tx).await? => {
-                transactional::attempt(&self.runtime, &**effect, tx, ready).await
+                transactional::attempt(&self.runtime, &**effect, tx, ready).await.map(drop)
             }
             _ => Ok(()),
         }

@@ -15,7 +15,7 @@ use ledger::{
     Error, Ledger, Transaction,
     effect::{Action, Lead, Outcome, State, actions, pauses, resources},
 };
-use sqlx::Executor;
+use sqlx::{Connection, Executor};
 use telemetry::{Condition, Process, Shutdown, trace::Traced};
 
 use super::{POLL, Runtime, until};
@@ -25,6 +25,9 @@ use crate::{Transactional, attempt::Raw};
 const ENTER: &str = "savepoint attempt; set local lock_timeout = '100ms'; set local statement_timeout = '5s'; set constraints all immediate";
 const KEEP: &str = "release attempt; set local lock_timeout to default; set local statement_timeout to default";
 const UNDO: &str = "rollback to attempt; release attempt";
+
+/// Nor must many statements that are each in time. A transaction that was cut off would only be made again, for ever.
+const APPLY_WITHIN: Duration = Duration::from_secs(10);
 
 /// How long a transaction goes on trying actions one by one. The rest stay pending, with no attempt spent.
 const SINGLY_FOR: Duration = Duration::from_secs(1);
@@ -69,15 +72,16 @@ fn classify(error: &sqlx::Error) -> Outcome {
     }
 }
 
-/// Tries the actions, each with the parts that it leads: all at once, and if that fails one by one.
+/// Tries the actions, each with the parts that it leads: all at once, and if that fails one by one. Gives how many it
+/// got to, if it ran out of time for the rest.
 pub(super) async fn attempt(
     runtime: &Runtime,
     effect: &dyn Apply,
     tx: &mut Transaction,
     ready: Vec<(&mut Action, Lead)>,
-) -> Result<(), Error> {
+) -> Result<Option<usize>, Error> {
     if ready.is_empty() {
-        return Ok(());
+        return Ok(None);
     }
     let (attempts, actions): (Vec<_>, Vec<_>) =
         ready.into_iter().map(|(action, parts)| (Raw::of(action, parts, None, runtime.span(action)), action)).unzip();
@@ -90,7 +94,7 @@ pub(super) async fn attempt(
         }
     }
 
-    let now = Timestamp::now();
+    let (now, reached) = (Timestamp::now(), (outcomes.len() < attempts.len()).then_some(outcomes.len()));
     for ((action, outcome), attempt) in actions.into_iter().zip(outcomes).zip(attempts) {
         // The write was rolled back, so there is no doubt. And with the ledger up, there is no destination to wait for.
         let outcome = match outcome {
@@ -100,13 +104,20 @@ pub(super) async fn attempt(
         attempt.span.outcome(outcome.word(), !matches!(outcome, Outcome::Done(_)));
         action.settle(outcome, runtime.retries.policy, runtime.retries.backoff(action.attempts), now);
     }
-    Ok(())
+    Ok(reached)
 }
 
 /// Applies under a savepoint, which is kept only if every attempt is done.
 async fn apply(effect: &dyn Apply, tx: &mut Transaction, attempts: &[Raw]) -> Result<(Vec<Outcome>, bool), Error> {
     tx.execute(ENTER).await?;
-    let mut outcomes = effect.apply(tx, attempts).await.unwrap_or_else(|failure| vec![failure]);
+    let mut outcomes = match tokio::time::timeout(APPLY_WITHIN, effect.apply(tx, attempts)).await {
+        Ok(outcomes) => outcomes.unwrap_or_else(|failure| vec![failure]),
+        Err(_) => {
+            // Waits for the statement that is under way, whose failure would otherwise be taken for the rollback's.
+            let _ = tx.ping().await;
+            vec![Outcome::retry("the attempt timed out")]
+        }
+    };
     if outcomes.iter().all(|outcome| matches!(outcome, Outcome::Done(_))) {
         if tx.execute(KEEP).await.is_ok() {
             return Ok((outcomes, true));
@@ -119,8 +130,9 @@ async fn apply(effect: &dyn Apply, tx: &mut Transaction, attempts: &[Raw]) -> Re
 
 /// Takes up the actions that their claim left pending.
 pub(super) async fn work(runtime: Arc<Runtime>, effect: Arc<dyn Apply>, condition: Condition, shutdown: Shutdown) {
+    let mut limit = BATCH;
     while !shutdown.is_cancelled() {
-        let wait = match consumer::in_time(work_once(&runtime, &*effect)).await {
+        let wait = match consumer::in_time(work_once(&runtime, &*effect, &mut limit)).await {
             Ok(wait) => {
                 condition.ok();
                 wait
@@ -135,20 +147,20 @@ pub(super) async fn work(runtime: Arc<Runtime>, effect: Arc<dyn Apply>, conditio
     }
 }
 
-/// Gives how long to wait before looking again.
-async fn work_once(runtime: &Runtime, effect: &dyn Apply) -> Result<Duration, Error> {
+/// Gives how long to wait before looking again. Slow actions lower `limit`, or most time would go on batches that fail.
+async fn work_once(runtime: &Runtime, effect: &dyn Apply, limit: &mut usize) -> Result<Duration, Error> {
     let (mut tx, now) = (runtime.ledger.begin().await?, Timestamp::now());
     if pauses::is_held_by_operator(&mut tx).await? {
         return Ok(POLL);
     }
-    let mut due = actions::due(&mut tx, State::Pending, BATCH, now).await?;
+    let mut due = actions::due(&mut tx, State::Pending, *limit, now).await?;
     if due.is_empty() {
         return Ok(until(actions::next_due(&mut tx, State::Pending).await?));
     }
     let heads = resources::lock(&mut tx, &due).await?;
     let ready =
         due.iter_mut().filter_map(|action| runtime.judge(action, &heads, now).map(|parts| (action, parts))).collect();
-    attempt(runtime, effect, &mut tx, ready).await?;
+    *limit = attempt(runtime, effect, &mut tx, ready).await?.unwrap_or(*limit + limit.div_ceil(4)).clamp(1, BATCH);
     actions::update(&mut tx, &due).await?;
     tx.commit().await?;
     runtime.report(&due);

@@ -90,3 +90,24 @@ async fn a_typo_fails_at_migrate() {
         assert_contains(&rig.fail("migrate").await, &["the effect db: the statement of the rule write", complaint]);
     }
 }
+
+#[tokio::test]
+async fn a_batch_of_slow_statements_that_are_each_in_time_gets_through() {
+    let rig = Rig::unconfigured().await;
+    rig.sql("create table pace as select 2 as seconds; create table log (id text)").await;
+    // The rules take turns, so each action is a statement of its own. Together they would take 80 seconds.
+    let first = rule("insert into log select $1 from pace, pg_sleep(seconds)", "'event.id'");
+    let second = first[first.find("[[").unwrap()..].replace("'write'", "'again'").replace("$1", "$1 || '+'");
+    rig.migrate(&[BILLING, &first, &second]).await;
+    let ingress = rig.serve("ingress").await;
+    for number in 0..20 {
+        ingress.deliver(invoice_paid(&format!("evt_{number}"), "in_1")).await;
+    }
+    let _db = rig.serve("effect db").await;
+    rig.await_sql("select count(*) > 0 from log", &["t"]).await;
+
+    rig.sql("update pace set seconds = 0").await;
+    rig.settle(&["db"]).await;
+    assert_eq!(rig.sql("select count(*), count(distinct id) from log").await, ["40|40"]);
+    assert_eq!(rig.sql("select distinct state, attempts from @db.actions").await, ["done|1"]);
+}
