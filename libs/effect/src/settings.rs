@@ -55,7 +55,7 @@ pub(crate) struct Calls {
     pub rate: Option<Rate>,
     pub timeout: Duration,
     pub lease: Duration,
-    /// How long after its timeout an upsert might still land.
+    /// How long after its timeout an attempt might still land.
     pub settle_time: Duration,
     pub lookup: Option<lookup::Settings>,
 }

@@ -187,18 +187,19 @@ impl Worker {
         Ok(())
     }
 
-    /// What the end of an attempt brings on: a lookup, or for an upsert another write.
+    /// What the end of an attempt brings on: a lookup, another write, or a wait for the resource's newer actions.
     async fn follow_up(&self, tx: &mut Transaction, ended: &mut [Action]) -> Result<(), Error> {
         let now = Timestamp::now();
         ended.iter_mut().for_each(|action| self.runtime.schedule_lookup(action, now));
-        if self.runtime.retries.policy.guarantee != Guarantee::UPSERT {
-            return Ok(());
-        }
         let before = resources::lock(tx, ended).await?;
         let mut heads = before.clone();
         for action in ended {
             if let Some(heads) = action.resource.and_then(|resource| heads.get_mut(&resource)) {
-                action.outlast_late_writes(heads, self.settings.settle_time, now);
+                if self.runtime.retries.policy.guarantee == Guarantee::UPSERT {
+                    action.outlast_late_writes(heads, self.settings.settle_time, now);
+                } else {
+                    action.hold_back_newer(heads, self.settings.settle_time, now);
+                }
             }
         }
         resources::save_changed(tx, &before, &heads, now).await
@@ -247,6 +248,13 @@ impl Worker {
         let mut attempts = Vec::new();
         for action in &mut due {
             let Some(parts) = self.runtime.judge(action, &heads, now) else { continue };
+            if action
+                .resource
+                .and_then(|resource| heads.get(&resource))
+                .is_some_and(|heads| action.wait_out_doubt(heads, now))
+            {
+                continue;
+            }
             if action.resource.is_none_or(|resource| busy.insert(resource)) {
                 let token = Uuid::new_v4();
                 action.start(self.runtime.retries.policy, token, now + self.settings.lease, now);

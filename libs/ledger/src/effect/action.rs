@@ -201,25 +201,6 @@ impl Action {
         self.wait(None, now);
     }
 
-    /// For an upsert whose attempt has just ended. One that gave no answer may land after a later one, so for
-    /// `settle_time` after it, whatever is written to the resource is written once more at the end.
-    pub fn outlast_late_writes(&mut self, heads: &mut Heads, settle_time: Duration, now: Timestamp) {
-        if self.ended.as_ref().is_some_and(|attempt| attempt.outcome == "unknown") {
-            heads.unsure_until = heads.unsure_until.max(Some(now + settle_time));
-        }
-        let started_at = self.ended.as_ref().map(|attempt| attempt.started_at).or(self.first_attempt_at);
-        if let (State::Done, Some(started_at), Some(until)) = (self.state, started_at, heads.unsure_until)
-            && started_at < until
-        {
-            self.ended =
-                Some(Attempt { started_at, finished_at: now, outcome: "done", detail: self.destination_id.clone() });
-            self.wait(
-                Some("written; it will be written again, as an earlier write that gave no answer may land late".into()),
-                until,
-            );
-        }
-    }
-
     /// Stops the action if it is too late to attempt it.
     pub fn expire(&mut self, policy: Policy, now: Timestamp) {
         if self.in_doubt && !self.may_repeat(policy, now) {

@@ -2,6 +2,7 @@
 
 mod action;
 pub mod actions;
+mod late;
 mod order;
 mod outcome;
 pub mod pauses;

@@ -56,6 +56,9 @@ pub struct Heads {
     /// Until when a write that gave no answer might still land.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unsure_until: Option<Timestamp>,
+    /// Whose write that is, where the resource's other actions must wait for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unsure_of: Option<Key>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -223,6 +223,35 @@ async fn any_rule_can_order_a_resource_with_terminal_and_restoring_types() {
 }
 
 #[tokio::test]
+async fn a_newer_state_waits_while_a_request_that_timed_out_may_still_land() {
+    for deduplicates in [true, false] {
+        let receiver = StandIn::start(async |request: Request| match request.json()["id"].as_str().unwrap() {
+            "old" => std::future::pending().await,
+            _ => StatusCode::OK,
+        })
+        .await;
+        let settings = format!("deduplicates = {deduplicates}\ntimeout = '1s'\nsettle_time = '1h'");
+        let rig = Rig::new(&[BILLING, &forward(&receiver.url, &settings), "resource = 'event.object_id'"]).await;
+        let all = rig.serve("all").await;
+        let arrived = || Vec::from_iter(receiver.requests().iter().map(|request| request.json()["id"].clone()));
+        all.deliver(customer("old", 100, "cus_1", "old@example.com")).await;
+        receiver.wait_for(1).await;
+        all.deliver(customer("new", 200, "cus_1", "new@example.com")).await;
+        all.deliver(customer("other", 200, "cus_2", "other@example.com")).await;
+
+        let states = "select event_id, state, due_at > now() + interval '59m' from @app.actions \
+            join @app.receipts using (event_key) where event_id <> 'old' order by 1";
+        rig.await_sql(states, &["new|pending|t", "other|done|"]).await;
+        assert!(!arrived().contains(&json!("new")));
+
+        // The hour passes.
+        rig.sql("update @app.resources set heads = (heads::jsonb - 'unsure_until')::json; update @app.actions set due_at = now() where state = 'pending'").await;
+        rig.settle(&["app"]).await;
+        assert_eq!(arrived().last(), Some(&json!("new")));
+    }
+}
+
+#[tokio::test]
 async fn a_good_action_does_not_wait_behind_many_bad_ones() {
     let receiver = StandIn::start(async |request: testkit::Request| match request.json()["id"].as_str().unwrap() {
         "good" => axum::http::StatusCode::OK,
