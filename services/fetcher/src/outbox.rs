@@ -10,6 +10,8 @@ use providers::{Request, Source};
 use stream::Publisher;
 use telemetry::{Condition, Shutdown};
 
+use crate::PUBLISH_BYTES;
+
 const SCHEMA: Schema = Schema { kind: "outbox", steps: &[include_str!("../../../migrations/outbox/0001_outbox.sql")] };
 const BATCH: i64 = 100;
 const IDLE: Duration = Duration::from_millis(200);
@@ -63,13 +65,13 @@ impl Relay {
     /// There is no cursor, which would pass over a row whose transaction commits after a later one's.
     async fn step(&self) -> anyhow::Result<Duration> {
         let mut tx = self.ledger.begin().await?;
-        let take = tx.query_as::<(i64, String, String, Time)>(
-            "delete from {schema}.outbox where number = any (array(select number from {schema}.outbox order by number limit $1 for update skip locked))
-             returning number, event_id, body, created_at",
-        );
-        let mut rows = take.bind(BATCH).fetch_all(&mut *tx).await.map_err(ledger::Error::from)?;
+        let take = tx.query_as::<(i64, String, String, Time)>(include_str!("../sql/outbox_take.sql"));
+        let take = take.bind(BATCH).bind(PUBLISH_BYTES as i64);
+        let mut rows = take.fetch_all(&mut *tx).await.map_err(ledger::Error::from)?;
         rows.sort_by_key(|(number, ..)| *number);
-        let (wait, mut envelopes) = (if rows.len() as i64 == BATCH { Duration::ZERO } else { IDLE }, Vec::new());
+        let size: usize = rows.iter().map(|(_, _, body, _)| body.len()).sum();
+        let is_full = rows.len() as i64 == BATCH || size >= PUBLISH_BYTES;
+        let (wait, mut envelopes) = (if is_full { Duration::ZERO } else { IDLE }, Vec::new());
         for (_, id, body, Time(created_at)) in rows {
             let mut request = Request { body: body.into(), ..Request::default() };
             request.headers.insert("idempotency-key", id.as_bytes().try_into()?);

@@ -73,6 +73,21 @@ async fn a_row_stays_in_the_outbox_until_the_broker_has_it() {
 }
 
 #[tokio::test]
+async fn large_rows_leave_the_outbox_about_a_megabyte_at_a_time() {
+    let rig = Rig::new(&[APP]).await;
+    rig.sql(
+        "create table takes (tx xid8);
+         create function note() returns trigger language plpgsql as $$ begin insert into public.takes values (pg_current_xact_id()); return old; end $$;
+         create trigger note after delete on hooklatch_outbox_billing.outbox for each row execute function note();
+         select hooklatch_outbox_billing.publish('large', to_jsonb(repeat('x', 400000))) from generate_series(1, 7)",
+    )
+    .await;
+    let _all = rig.serve("all").await;
+    rig.await_sql("select count(*) from takes group by tx order by tx", &["3", "3", "1"]).await;
+    rig.await_sql("select count(*) from @inbox.events", &["7"]).await;
+}
+
+#[tokio::test]
 async fn one_hooklatch_sends_to_another_through_lost_replies() {
     const SECRET: &str = "whsec_c2VuZGluZy10by1hbm90aGVy";
     let shop = StandIn::accepting().await;
