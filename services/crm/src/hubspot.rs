@@ -1,6 +1,6 @@
 //! HubSpot's batch upsert. It never searches: the search lags writes, and would create a record twice.
 
-use std::{slice, time::Duration};
+use std::{collections::HashSet, slice, time::Duration};
 
 use effect::{
     Action, Attempt, Effect, Event, Guarantee, Outcome, PlanError, Remote, Section, Setup, anyhow,
@@ -18,12 +18,15 @@ pub(crate) struct HubSpot {
     token: Secret,
     base_url: BaseUrl,
     path: String,
+    /// The fields of all its rules.
+    mapped: HashSet<String>,
 }
 
 pub(crate) struct Client {
     token: Hidden,
     url: String,
     http: http::Client,
+    mapped: HashSet<String>,
 }
 
 impl Effect for HubSpot {
@@ -35,7 +38,9 @@ impl Effect for HubSpot {
     fn configure(Setup { section, .. }: &Setup) -> Option<Self> {
         let path = section.optional("path").unwrap_or_else(|| "/crm/v3/objects/contacts/batch/upsert".to_owned());
         let base_url = BaseUrl::read(section, "https://api.hubapi.com");
-        Some(Self { token: section.required_secret("token", Hidden::parse)?, base_url, path })
+        let fields = |rule: &Section| Vec::from_iter(rule.section("fields").keys().map(str::to_owned));
+        let mapped = section.list("rules").iter().flat_map(fields).collect();
+        Some(Self { token: section.required_secret("token", Hidden::parse)?, base_url, path, mapped })
     }
 
     fn rule(section: &Section) -> Option<Mapping> {
@@ -64,6 +69,7 @@ impl Remote for HubSpot {
             token: self.token.resolve()?,
             url: self.base_url.resolve()? + &self.path,
             http: http::client(true)?,
+            mapped: self.mapped.clone(),
         })
     }
 
@@ -78,7 +84,7 @@ impl Remote for HubSpot {
 
 impl Client {
     async fn upsert(&self, attempts: &[Attempt<Upsert>]) -> Result<Option<Vec<Outcome>>, Outcome> {
-        let body = json!({ "inputs": Vec::from_iter(attempts.iter().map(input)) });
+        let body = json!({ "inputs": Vec::from_iter(attempts.iter().map(|attempt| input(attempt, &self.mapped))) });
         let answer = http::send(self.http.post(&self.url).bearer_auth(self.token.expose()).json(&body)).await?;
         let body = answer.json();
         match (answer.status.as_u16(), attempts) {
@@ -90,7 +96,7 @@ impl Client {
     }
 }
 
-fn input(attempt: &Attempt<Upsert>) -> Value {
+fn input(attempt: &Attempt<Upsert>, mapped: &HashSet<String>) -> Value {
     // Values are strings, and an empty one clears. A list is a property with several choices.
     fn text(value: &Value) -> String {
         match value {
@@ -100,7 +106,10 @@ fn input(attempt: &Attempt<Upsert>) -> Value {
             other => other.to_string(),
         }
     }
-    let properties = Map::from_iter(newest_fields(attempt).map(|(name, value)| (name.clone(), text(value).into())));
+    // A value that was kept under a mistaken rule would otherwise fail the contact's writes for ever.
+    let fields =
+        newest_fields(attempt).filter(|(name, _)| attempt.input.fields.contains_key(*name) || mapped.contains(*name));
+    let properties = Map::from_iter(fields.map(|(name, value)| (name.clone(), text(value).into())));
     json!({ "id": attempt.input.value, "idProperty": attempt.input.property, "properties": properties, "objectWriteTraceId": attempt.key })
 }
 

@@ -122,8 +122,13 @@ impl Heads {
     pub(super) fn settle(&mut self, action: Key, claim: &Claim) {
         self.settled = Some(self.settled.unwrap_or_default() + 1);
         self.advance(action, claim);
+        let is_tied =
+            |part: &String, head: &Head| claim.parts.get(part).is_some_and(|state| head.tie(claim, *state).is_some());
+        let wins = self.parts.iter().any(|(part, head)| is_tied(part, head));
         for (part, head) in &mut self.parts {
-            if claim.parts.get(part).is_some_and(|state| head.tie(claim, *state).is_some()) {
+            // The winner also takes the parts on which both agree, as the loser may never write them.
+            let is_level = claim.parts.contains_key(part) && !head.terminal && head.rank() == claim.rank();
+            if is_tied(part, head) || (wins && is_level) {
                 let position = head.overruled.filter(|_| head.terminal).unwrap_or(claim.position);
                 *head = Head { position, restored: head.restored, ..Head::new(action, claim, part) };
             }
@@ -276,6 +281,16 @@ mod tests {
             standings(&[newer, older])[1],
             Standing::Leads(Lead { parts: vec!["name".into()], ..Lead::default() })
         );
+    }
+
+    #[test]
+    fn the_winner_of_a_tie_also_writes_the_parts_on_which_both_agree() {
+        let [loser, winner] = [1, 2].map(|email| claim(1, Updated, Ordinary, &[("email", email), ("name", 3)]));
+        let mut heads = Heads::default();
+        heads.advance(Key::nil(), &loser);
+        heads.settle(Key::max(), &winner);
+        let both = Lead { parts: vec!["email".into(), "name".into()], ..Lead::default() };
+        assert_eq!(heads.standing(Key::max(), &winner), Standing::Leads(both));
     }
 
     #[test]

@@ -59,6 +59,22 @@ async fn case_37_by_email_hubspot_gets_every_field_each_time() {
 }
 
 #[tokio::test]
+async fn by_email_a_kept_field_that_no_rule_maps_any_more_is_not_sent() {
+    let api = Api::start(apis::hubspot).await;
+    let mistaken = contacts("hubspot", &api, "").replace("match.stripe_id", "match.email");
+    let rig = Rig::new(&[BILLING, &mistaken]).await;
+    let all = rig.serve("all").await;
+    let event = |id, time| update(id, time, json!({ "id": "a@example.com", "email": "invalid", "name": "Ada" }));
+    rig.in_turn(&all, "contacts", &[&event("evt_1", 100)]).await;
+    assert_contains(&rig.states("contacts").await[0], &["dead"]);
+    all.stop().await;
+
+    rig.migrate(&[BILLING, &mistaken.replace("fields.email", "# fields.email")]).await;
+    rig.in_turn(&rig.serve("all").await, "contacts", &[&event("evt_2", 200)]).await;
+    assert_eq!(api.records(), [r#"a@example.com {"name":"Ada"}"#]);
+}
+
+#[tokio::test]
 async fn case_47_a_write_that_lands_late_is_written_over() {
     let (api, gate) = (Api::start(apis::hubspot).await, Gate::default());
     let rig = Rig::new(&[BILLING, &contacts("hubspot", &api, "timeout = '2s'\nsettle_time = '1h'")]).await;
