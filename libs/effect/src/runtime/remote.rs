@@ -195,11 +195,12 @@ impl Worker {
         let mut heads = before.clone();
         for action in ended {
             if let Some(heads) = action.resource.and_then(|resource| heads.get_mut(&resource)) {
-                if self.runtime.retries.policy.guarantee == Guarantee::UPSERT {
-                    action.outlast_late_writes(heads, self.settings.settle_time, now);
-                } else {
-                    action.hold_back_newer(heads, self.settings.settle_time, now);
-                }
+                action.allow_for_late_landing(
+                    heads,
+                    self.runtime.retries.policy.guarantee,
+                    self.settings.settle_time,
+                    now,
+                );
             }
         }
         resources::save_changed(tx, &before, &heads, now).await

@@ -4,35 +4,48 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Action, Heads, State, action::Attempt};
+use super::{Action, Attempt, Guarantee, Heads, State};
 
 impl Action {
-    /// For an upsert whose attempt has just ended. One that gave no answer may land after a later one, so for
-    /// `settle_time` after it, whatever is written to the resource is written once more at the end.
-    pub fn outlast_late_writes(&mut self, heads: &mut Heads, settle_time: Duration, now: Timestamp) {
-        if self.ended_in_doubt() {
+    /// For an attempt that has just ended.
+    pub fn allow_for_late_landing(
+        &mut self,
+        heads: &mut Heads,
+        guarantee: Guarantee,
+        settle_time: Duration,
+        now: Timestamp,
+    ) {
+        if self.ended.as_ref().is_some_and(|attempt| attempt.outcome == "unknown") {
             heads.unsure_until = heads.unsure_until.max(Some(now + settle_time));
+            // Any other newer action could not be made twice, so it has to wait.
+            heads.unsure_of = (guarantee != Guarantee::UPSERT).then(|| self.attempt_key());
         }
+        match guarantee {
+            Guarantee::UPSERT => self.write_again(heads, now),
+            // The destination now knows the key, so a late copy does nothing.
+            Guarantee::Repeatable { .. }
+                if self.state == State::Done && heads.unsure_of == Some(self.attempt_key()) =>
+            {
+                (heads.unsure_of, heads.unsure_until) = (None, None);
+            }
+            _ => {}
+        }
+    }
+
+    /// Whatever is written while an earlier upsert may still land is written once more at the end of that time.
+    fn write_again(&mut self, heads: &Heads, now: Timestamp) {
         let started_at = self.ended.as_ref().map(|attempt| attempt.started_at).or(self.first_attempt_at);
         if let (State::Done, Some(started_at), Some(until)) = (self.state, started_at, heads.unsure_until)
             && started_at < until
         {
             self.ended =
                 Some(Attempt { started_at, finished_at: now, outcome: "done", detail: self.destination_id.clone() });
+            // It has had its effect, so it must not end as dead or be withdrawn, whatever comes of the second write.
+            self.in_doubt = true;
             self.wait(
                 Some("written; it will be written again, as an earlier write that gave no answer may land late".into()),
                 until,
             );
-        }
-    }
-
-    /// For any other attempt that has just ended. A newer one could not be made twice, so it will have to wait.
-    pub fn hold_back_newer(&self, heads: &mut Heads, settle_time: Duration, now: Timestamp) {
-        if self.ended_in_doubt() {
-            (heads.unsure_of, heads.unsure_until) = (Some(self.attempt_key()), Some(now + settle_time));
-        } else if self.state == State::Done && heads.unsure_of == Some(self.attempt_key()) {
-            // The destination now knows the key, so a late copy does nothing.
-            (heads.unsure_of, heads.unsure_until) = (None, None);
         }
     }
 
@@ -44,10 +57,6 @@ impl Action {
         self.wait(Some(reason.into()), until);
         true
     }
-
-    fn ended_in_doubt(&self) -> bool {
-        self.ended.as_ref().is_some_and(|attempt| attempt.outcome == "unknown")
-    }
 }
 
 #[cfg(test)]
@@ -55,24 +64,43 @@ mod tests {
     use envelope::Key;
 
     use super::*;
-    use crate::effect::{Guarantee, Outcome, Policy};
+    use crate::effect::{Outcome, Policy};
 
     const MINUTE: Duration = Duration::from_secs(60);
 
+    fn at(minute: u32) -> Timestamp {
+        Timestamp::UNIX_EPOCH + minute * MINUTE
+    }
+
+    /// An attempt that times out, and then one with each outcome, a minute apart.
+    fn after_doubt(guarantee: Guarantee, outcomes: &[Outcome]) -> (Action, Heads) {
+        let (mut action, mut heads) = (Action::default(), Heads::default());
+        for (minute, outcome) in (0..).zip([&[Outcome::Unknown("timed out".into())], outcomes].concat()) {
+            action.settle(outcome, Policy { guarantee, retry_for: 60 * MINUTE }, MINUTE, at(minute));
+            action.allow_for_late_landing(&mut heads, guarantee, 5 * MINUTE, at(minute));
+        }
+        (action, heads)
+    }
+
+    fn newer_waits(guarantee: Guarantee, outcomes: &[Outcome], minute: u32) -> bool {
+        Action { key: Key::max(), ..Action::default() }.wait_out_doubt(&after_doubt(guarantee, outcomes).1, at(minute))
+    }
+
     #[test]
-    fn doubt_holds_other_actions_back_until_it_is_old_or_its_key_is_done() {
-        let (start, policy) = (Timestamp::UNIX_EPOCH, Policy { guarantee: Guarantee::KEYED, retry_for: 60 * MINUTE });
-        let (mut older, mut heads) = (Action::default(), Heads::default());
-        let newer_waits =
-            |heads: &Heads, now| Action { key: Key::max(), ..Action::default() }.wait_out_doubt(heads, now);
+    fn doubt_holds_other_actions_back_until_it_is_old_or_the_destination_knows_its_key() {
+        assert!(newer_waits(Guarantee::KEYED, &[], 4) && !newer_waits(Guarantee::KEYED, &[], 5));
+        assert!(!newer_waits(Guarantee::KEYED, &[Outcome::done()], 2));
+        assert!(newer_waits(Guarantee::Unrepeatable, &[Outcome::done()], 2), "a redo does not stop the first copy");
+        assert!(!newer_waits(Guarantee::UPSERT, &[], 1));
 
-        older.settle(Outcome::Unknown("timed out".into()), policy, MINUTE, start);
-        older.hold_back_newer(&mut heads, 5 * MINUTE, start);
-        assert!(newer_waits(&heads, start + 4 * MINUTE) && !newer_waits(&heads, start + 5 * MINUTE));
-        assert!(!older.wait_out_doubt(&heads, start), "its own key may be sent again");
+        let (mut action, heads) = after_doubt(Guarantee::KEYED, &[]);
+        assert!(!action.wait_out_doubt(&heads, at(1)), "its own key may be sent again");
+    }
 
-        older.settle(Outcome::done(), policy, MINUTE, start + MINUTE);
-        older.hold_back_newer(&mut heads, 5 * MINUTE, start + MINUTE);
-        assert!(!newer_waits(&heads, start + MINUTE));
+    #[test]
+    fn an_upsert_that_was_written_does_not_end_dead_when_it_is_written_again() {
+        assert_eq!(after_doubt(Guarantee::UPSERT, &[Outcome::done()]).0.due_at, Some(at(5)));
+        let outcomes = [Outcome::done(), Outcome::Rejected("no".into())];
+        assert_eq!(after_doubt(Guarantee::UPSERT, &outcomes).0.state, State::Unknown);
     }
 }
