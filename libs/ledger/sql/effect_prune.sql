@@ -3,9 +3,10 @@ with actions as (
     where effect_key = any (array(
         select effect_key from {schema}.actions where created_at < $1 and finished_at < $1 limit $2 for update skip locked
     ))
-    returning effect_key, finished_at, has_business_key
+    -- An action that a replay withdrew was never done, so its key stays free.
+    returning effect_key, finished_at, has_business_key and not (state = 'dismissed' and starts_with(reason, 'withdrawn by')) as is_spent
 ), kept as (
-    insert into {schema}.spent_keys select effect_key, finished_at from actions where has_business_key on conflict do nothing
+    insert into {schema}.spent_keys select effect_key, finished_at from actions where is_spent on conflict do nothing
 ), attempts as (
     delete from {schema}.attempts where effect_key = any (array(select effect_key from actions))
 ), receipts as (

@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use consumer::Claim;
@@ -83,7 +83,7 @@ impl Claim for Claimer {
         plans: Self::Prepared,
         manifest: &Manifest,
     ) -> Result<Claimed, Error> {
-        let now = Timestamp::now();
+        let (now, started) = (Timestamp::now(), Instant::now());
         let tombstones = Tombstones::of(tx, envelopes).await?;
         // Live events first, and then each replay's.
         let mut groups = std::collections::BTreeMap::<_, Vec<_>>::new();
@@ -105,7 +105,7 @@ impl Claim for Claimer {
                 }
                 None => new_actions(tx, receipts, &mut claimed.outcomes, now).await?,
             };
-            self.start(tx, &mut new, now).await?;
+            self.start(tx, &mut new, now, started).await?;
             actions::insert(tx, &new, |action| events[&Some(action.event_key)]).await?;
             claimed.actions.append(&mut new);
         }
@@ -162,14 +162,21 @@ impl Claimer {
         is_before.then(|| format!("it occurred before the effect began to read this source, at {start:.0}"))
     }
 
-    /// Orders the new actions, and applies those that can be applied here.
-    async fn start(&self, tx: &mut Transaction, new: &mut [Action], now: Timestamp) -> Result<(), Error> {
+    /// Orders the new actions, and applies those that can be applied here. A claim that has been slow since it `started`
+    /// leaves them to the worker.
+    async fn start(
+        &self,
+        tx: &mut Transaction,
+        new: &mut [Action],
+        now: Timestamp,
+        started: Instant,
+    ) -> Result<(), Error> {
         let heads = advance(tx, new, now).await?;
         let mut ready = Vec::new();
         for action in new.iter_mut().filter(|action| action.state == State::Pending && action.due_at <= Some(now)) {
             ready.extend(self.runtime.judge(action, &heads, now).map(|lead| (action, lead)));
         }
-        match &self.in_claim {
+        match self.in_claim.as_ref().filter(|_| started.elapsed() < transactional::APPLY_WITHIN) {
             Some(effect) if !ready.is_empty() && !pauses::is_held_by_operator(tx).await? => {
                 transactional::attempt(&self.runtime, &**effect, tx, ready).await.map(drop)
             }
@@ -199,7 +206,7 @@ async fn new_actions(
     if keys.is_empty() {
         return Ok(Vec::new());
     }
-    let mut taken = actions::existing(tx, &keys).await?;
+    let (mut taken, withdrawn) = taken_keys(tx, &keys).await?;
     let (mut new, mut repeats) = (Vec::new(), Vec::new());
     for receipt in receipts.into_iter().filter(|receipt| !receipt.actions.is_empty()) {
         let (before, first) = (new.len(), receipt.actions[0].key);
@@ -212,7 +219,23 @@ async fn new_actions(
         }
     }
     receipts::mark_same_action(tx, &repeats).await?;
+    for old in &withdrawn {
+        new.iter_mut().filter(|action| action.key == old.key).for_each(|action| action.succeed(old, false));
+    }
     Ok(new)
+}
+
+/// Which of the keys are taken. An action that a replay withdrew was never done, so it is removed instead, and given.
+async fn taken_keys(tx: &mut Transaction, keys: &[Key]) -> Result<(HashSet<Key>, Vec<Action>), Error> {
+    let (mut existing, mut withdrawn) = (actions::existing(tx, keys).await?, Vec::new());
+    let free = Vec::from_iter(existing.iter().filter_map(|(key, is_withdrawn)| is_withdrawn.then_some(*key)));
+    if !free.is_empty() {
+        // Looked at again under the lock, as a rival may have brought one back meanwhile.
+        withdrawn.extend(actions::lock_many(tx, &free, &[]).await?.into_iter().filter(Action::is_withdrawn));
+        actions::remove(tx, &ledger::column(&withdrawn, |action| action.key)).await?;
+        existing.retain(|key, _| withdrawn.iter().all(|action| action.key != *key));
+    }
+    Ok((existing.into_keys().collect(), withdrawn))
 }
 
 /// Moves the resources' heads on by the new actions, and gives them.

@@ -66,14 +66,21 @@ pub(super) async fn claim(
     let keys = Vec::from_iter(planned.iter().flat_map(|action| [Some(action.key), action.failure_key]).flatten());
     let stored =
         actions::lock_many(tx, &keys, &event_keys).await?.into_iter().map(|action| (action.key, action)).collect();
-    let ledger = Known { stored, spent: actions::existing(tx, &keys).await?, earlier };
+    let ledger = Known { stored, spent: actions::existing(tx, &keys).await?.into_keys().collect(), earlier };
 
     let (mut verdicts, mut going) = (Vec::new(), Vec::new());
     for mut action in planned {
         let mut verdict = ledger.verdict(&action, replay);
         if matches!(verdict, Verdict::Added | Verdict::Replaced | Verdict::Redone) {
-            ledger.stored.get(&action.key).iter().for_each(|old| action.succeed(old, verdict == Verdict::Redone));
-            going.push(action.clone());
+            let old = ledger.stored.get(&action.key);
+            old.iter().for_each(|old| action.succeed(old, verdict == Verdict::Redone));
+            let mut successor = action.clone();
+            if runtime.reads_ties && action.resource.is_some() && old.is_some_and(Action::has_won_a_tie) {
+                // It won with what the provider said, not with its event's own state, so the provider is asked again.
+                successor.stop(State::Held, Some("it was tied, and is to be read from the provider again".into()), now);
+                successor.due_at = Some(now);
+            }
+            going.push(successor);
             action.expire(runtime.retries.policy, now);
             verdict = if action.state == State::Pending { verdict } else { Verdict::Blocked };
         }

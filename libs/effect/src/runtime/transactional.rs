@@ -27,7 +27,7 @@ const KEEP: &str = "release attempt; set local lock_timeout to default; set loca
 const UNDO: &str = "rollback to attempt; release attempt";
 
 /// Nor must many statements that are each in time. A transaction that was cut off would only be made again, for ever.
-const APPLY_WITHIN: Duration = Duration::from_secs(10);
+pub(super) const APPLY_WITHIN: Duration = Duration::from_secs(10);
 
 /// How long a transaction goes on trying actions one by one. The rest stay pending, with no attempt spent.
 const SINGLY_FOR: Duration = Duration::from_secs(1);

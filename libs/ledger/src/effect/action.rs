@@ -123,10 +123,11 @@ pub struct Policy {
 }
 
 /// How the reason begins when a replay has dismissed an action. A person's begins with a name and a colon.
-const WITHDRAWN: &str = "withdrawn by";
+/// `effect_prune.sql` has it too.
+pub(crate) const WITHDRAWN: &str = "withdrawn by";
 
 impl Action {
-    /// Closes an action that the rules no longer ask for. Unlike a person's dismissal, a later replay can undo this.
+    /// Closes an action that the rules no longer ask for. Unlike a person's dismissal, a later event or replay can undo this.
     pub fn withdraw(&mut self, replay: Uuid, now: Timestamp) {
         self.stop(
             State::Dismissed,
@@ -190,6 +191,10 @@ impl Action {
         self.first_attempt_at = self.first_attempt_at.filter(|_| self.in_doubt);
         (self.content.hold_after, self.attempt_at) = (None, None);
         self.wait(None, now);
+    }
+
+    pub fn has_won_a_tie(&self) -> bool {
+        self.content.claim.as_ref().is_some_and(|claim| claim.is_settled)
     }
 
     /// Makes the action win its tie, and queues it.

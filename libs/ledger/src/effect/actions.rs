@@ -1,6 +1,6 @@
 //! Storing actions, with their contents and attempts.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use envelope::{Envelope, Key, Message};
 use jiff::Timestamp;
@@ -12,16 +12,16 @@ use sqlx::{
 };
 use uuid::Uuid;
 
-use super::{Action, Claim, Content, State, Trace};
+use super::{Action, Claim, Content, State, Trace, WITHDRAWN};
 use crate::{Error, Guard, Time, Transaction, column, journal, values::brief};
 
-/// Which of these keys have an action, or had one.
-pub async fn existing(tx: &mut Transaction, keys: &[Key]) -> Result<HashSet<Key>, Error> {
-    let query = tx.query_scalar(
-        "select effect_key from {schema}.actions where effect_key = any ($1)
-         union all select effect_key from {schema}.spent_keys where effect_key = any ($1)",
+/// Which of these keys have an action, or had one, and whether a replay has withdrawn it.
+pub async fn existing(tx: &mut Transaction, keys: &[Key]) -> Result<HashMap<Key, bool>, Error> {
+    let query = tx.query_as(
+        "select effect_key, state = 'dismissed' and starts_with(reason, $2) from {schema}.actions where effect_key = any ($1)
+         union all select effect_key, false from {schema}.spent_keys where effect_key = any ($1)",
     );
-    Ok(query.bind(keys).fetch_all(&mut **tx).await?.into_iter().collect())
+    Ok(query.bind(keys).bind(WITHDRAWN).fetch_all(&mut **tx).await?.into_iter().collect())
 }
 
 /// Stores new actions. An unfinished one keeps the envelope that `event` gives for it.

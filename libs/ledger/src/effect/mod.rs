@@ -10,6 +10,7 @@ pub mod receipts;
 pub mod replay;
 pub mod resources;
 
+pub(crate) use action::WITHDRAWN;
 pub use action::{Action, Attempt, Content, Policy, State, Trace};
 pub use order::{Claim, Heads, Lead, Role, Stage, Standing};
 pub use outcome::{Done, Guarantee, Outcome};

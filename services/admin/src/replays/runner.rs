@@ -21,7 +21,8 @@ use crate::{
 };
 
 const PAGE: i64 = 200;
-const PAGE_BYTES: usize = 4 << 20;
+/// A page has one deadline at the broker, and one that always missed it would be sent for ever.
+const PAGE_BYTES: usize = 1 << 20;
 const SAMPLES: usize = 20;
 
 /// After this, a page that an effect has not planned and is not going to get is sent again.
@@ -81,12 +82,11 @@ async fn step(admin: &Admin, publisher: &Publisher) -> Result<Duration> {
 }
 
 async fn advance(admin: &Admin, publisher: &Publisher, inbox: &mut Transaction, replay: &mut Replay) -> Result<()> {
-    let effects = Vec::from_iter(
-        admin
-            .effects
-            .iter()
-            .filter(|effect| replay.request.effects.is_empty() || replay.request.effects.contains(&effect.name.name)),
-    );
+    // A name that this replica does not know must stop it: left out, it could leave none, which means every effect.
+    let names = &replay.request.effects;
+    names.iter().try_for_each(|name| admin.effect(name).map(drop))?;
+    let effects =
+        Vec::from_iter(admin.effects.iter().filter(|effect| names.is_empty() || names.contains(&effect.name.name)));
     if let Some(page) = &replay.progress.place.page {
         let (keys, is_late) = (Vec::from_iter(page.sent.keys().copied()), Timestamp::now() > page.sent_at + PATIENCE);
         let mut results = Vec::new();
@@ -187,18 +187,22 @@ async fn send_page(
     let (mut outgoing, mut spans, mut size) = (Vec::new(), Vec::new(), 0);
     let mut payloads = ledger::payloads::Reader::default();
     for event in events {
-        if size >= PAGE_BYTES {
+        let stored = find_envelope(&mut payloads, inbox, effects, &event).await?;
+        size += stored.as_ref().map_or(0, |stored| stored.body.len());
+        if size > PAGE_BYTES && !outgoing.is_empty() {
             break;
         }
         page.last = (event.received_at, event.event_key);
-        let Some(stored) = find_envelope(&mut payloads, inbox, effects, &event).await? else {
+        let Some(stored) = stored else {
             page.expired += 1;
             continue;
         };
         let original = stored.traceparent.clone();
-        let mut envelope = Envelope { origin: Origin::Replay as i32, replay: Some(options.clone()), ..stored };
+        // An accepted version came later, but it is by the first that an effect's history of the event expires.
+        let received_at = stored.received_at.min(envelope::nanoseconds(event.received_at.0.0).unwrap_or(i64::MAX));
+        let mut envelope =
+            Envelope { origin: Origin::Replay as i32, replay: Some(options.clone()), received_at, ..stored };
         spans.push(publisher.trace(&mut envelope, |span| span.linked_to([&*original])));
-        size += envelope.body.len();
         outgoing.push(Publisher::encode(envelope));
         page.sent.insert(event.event_key, event.event_id);
     }

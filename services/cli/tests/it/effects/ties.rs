@@ -5,7 +5,10 @@ use serde_json::{Value, json};
 use testkit::{Request, StandIn};
 
 use super::entitlement::{deliver_paddle, paddle_subscription};
-use crate::rig::{stripe::*, *};
+use crate::{
+    operate::admin,
+    rig::{stripe::*, *},
+};
 
 fn update(id: &str, status: &str) -> Value {
     let mut event = subscription(id, "updated", 100, "cus_1/sub", status);
@@ -95,4 +98,22 @@ async fn case_22_a_reader_that_stalls_cannot_overwrite_one_that_read_later() {
     all.deliver(update("evt_4", "incomplete")).await;
     rig.await_sql("select count(*) from @access.actions where finished_at is not null", &["4"]).await;
     assert_eq!(rig.sql("select status from history order by place").await, ["unpaid", "active"]);
+}
+
+#[tokio::test]
+async fn a_replay_does_not_put_an_events_own_state_in_the_place_of_the_providers() {
+    let stripe = StandIn::start(async |_| object("active")).await;
+    let rig = Rig::new(&[&admin(), BILLING, "accounts = ['acct_1']", &api(&stripe), ACCESS]).await;
+    let all = rig.serve("all").await;
+    rig.in_turn(&all, "access", &[&update("evt_1", "unpaid")]).await;
+    rig.succeed("pause access").await;
+    all.deliver(update("evt_2", "paused")).await;
+    let is_read = "select claim ->> 'is_settled' from @access.contents";
+    rig.await_sql(is_read, &["true"]).await;
+
+    rig.settle(&["inbox"]).await;
+    rig.succeed("replay --event evt_2 --yes").await;
+    rig.succeed("resume access").await;
+    testkit::eventually(["evt_1|done|", "evt_2|done|"], async || rig.states("access").await).await;
+    assert_eq!(all.features("billing", "cus_1").await, ["pro"]);
 }

@@ -235,3 +235,65 @@ async fn past_the_history_a_replay_touches_only_unfinished_work() {
     assert_eq!((rig.subjects().await, receiver.requests().len()), (vec!["Receipt in_1".into()], 1));
     assert_contains(&rig.fail("resolve redo --effect mail --state done --yes").await, &["has expired", "0 changed"]);
 }
+
+#[tokio::test]
+async fn a_withdrawn_action_leaves_its_key_to_a_later_event_even_once_it_is_pruned() {
+    let too_early = MAIL.replace("invoice.paid", "invoice.finalized");
+    let rig = Rig::new(&[&admin(), BILLING, &too_early]).await;
+    let all = rig.serve("all").await;
+    rig.succeed("pause mail").await;
+    for invoice in ["in_1", "in_2"] {
+        let mut finalized = invoice_paid(&format!("early_{invoice}"), invoice);
+        finalized["type"] = json!("invoice.finalized");
+        all.deliver(finalized).await;
+    }
+    rig.await_sql("select count(*) from @mail.actions, @inbox.events", &["4"]).await;
+    all.stop().await;
+    under(&rig, MAIL, &["replay --yes", "resume mail"]).await;
+
+    rig.sql(
+        "update @mail.actions set created_at = now() - interval '121d', finished_at = now() - interval '121d'
+         where event_key = (select event_key from @mail.receipts where event_id = 'early_in_2')",
+    )
+    .await;
+    let all = rig.serve("all").await;
+    rig.await_sql("select state from @mail.actions", &["dismissed"]).await;
+    let paid = [("evt_1", "in_1"), ("evt_2", "in_2"), ("evt_3", "in_1")].map(|(id, invoice)| invoice_paid(id, invoice));
+    rig.in_turn(&all, "mail", &paid.each_ref()).await;
+    assert_eq!(rig.subjects().await, ["Receipt in_1", "Receipt in_2"]);
+}
+
+#[tokio::test]
+async fn a_replay_for_an_effect_that_admin_does_not_know_reaches_no_other() {
+    let settings = admin();
+    let rig = Rig::new(&[&settings, BILLING, MAIL, CONTACTS]).await;
+    let all = rig.serve("all").await;
+    all.deliver(invoice_paid("evt_1", "in_1")).await;
+    rig.settle(&["inbox", "mail"]).await;
+    rig.succeed("replay --effect contacts --yes").await;
+    all.stop().await;
+
+    // As a replica with an older configuration finds a replay that has only just been made.
+    rig.sql("update @inbox.replays set state = 'running', progress = progress #- '{place,after}'").await;
+    rig.configure(&[&settings, BILLING, MAIL]);
+    let (_admin, _mail) = (rig.serve("admin").await, rig.serve("effect mail").await);
+    let waiting = "select distinct state, left(progress ->> 'waiting', 29) from @inbox.replays";
+    rig.await_sql(waiting, &[r#"running|there is no effect "contacts""#]).await;
+    assert_eq!(rig.sql("select count(*) from @mail.replay_receipts").await, ["0"]);
+}
+
+#[tokio::test]
+async fn a_version_that_is_accepted_past_its_events_history_repeats_nothing() {
+    let receiver = testkit::StandIn::accepting().await;
+    let rig = Rig::new(&[&admin(), BILLING, &forward(&receiver.url, "deduplicates = false")]).await;
+    let all = rig.serve("all").await;
+    rig.in_turn(&all, "app", &[&invoice_paid("evt_1", "in_1"), &invoice_paid("evt_1", "in_2")]).await;
+    rig.settle(&["inbox"]).await;
+
+    // As pruning leaves it 121 days after the first version, which the open entry keeps in the inbox.
+    rig.sql("update @inbox.events set received_at = now() - interval '121d'; delete from @app.actions; delete from @app.receipts").await;
+    let entries = rig.ask("quarantine").await;
+    rig.succeed(&format!("quarantine {} --accept", entries["items"][0]["id"].as_str().unwrap())).await;
+    rig.await_sql("select skipped is not null from @app.replay_receipts", &["t"]).await;
+    assert_eq!(receiver.requests().len(), 1);
+}
