@@ -131,6 +131,10 @@ impl<E: Effect> Planner<E> {
         let input = serde_json::to_string(&action.input)
             .map_err(|error| rules::Error(format!("the action is not JSON: {error}")))?;
 
+        // serde_json reserves one object key. A value with it could be stored, and would then fail every reader.
+        if action.values.values().any(|value| serde_json::from_str::<serde_json::Value>(&value.to_string()).is_err()) {
+            return Err(rules::Error("a value that the ledger is to keep could not be read back".into()));
+        }
         let claim = resource.as_ref().map(|_| {
             let whole = || BTreeMap::from([(String::new(), state_hash(&input))]);
             let parts = if action.parts.is_empty() { whole() } else { action.parts };

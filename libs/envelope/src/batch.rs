@@ -54,7 +54,11 @@ impl Batch {
         self.bytes += bytes.len();
         self.cover(position);
         match Envelope::open(bytes.clone()) {
-            Ok(envelope) => self.envelopes.push(envelope),
+            Ok(envelope) => {
+                // Planning inflates the body, and an action may keep a copy of it.
+                self.bytes += envelope.payload_size().saturating_sub(envelope.body.len());
+                self.envelopes.push(envelope);
+            }
             Err(error) => self.undecodable.push(Undecodable { position, reason: error.to_string(), bytes }),
         }
     }
@@ -88,5 +92,22 @@ impl Batch {
                 last_at: stored_at,
             }),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Message;
+
+    #[test]
+    fn a_compressed_body_counts_by_its_inflated_size() {
+        let id = || Bytes::from(vec![1; 16]);
+        let body = vec![b'x'; Batch::FULL_BYTES].into();
+        let mut envelope = Envelope { delivery_id: id(), event_key: id(), body, ..Envelope::default() };
+        envelope.compress();
+        let (mut batch, position) = (Batch::new(""), Position { partition: 0, offset: 0, stored_at: Timestamp::MIN });
+        batch.push(position, envelope.encode_to_vec().into());
+        assert!(batch.is_full());
     }
 }

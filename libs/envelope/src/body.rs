@@ -8,6 +8,9 @@ use crate::{Compression, Envelope, Error};
 /// The largest body that hooklatch takes, which is the most that GitHub sends.
 pub const MAX_BODY: usize = 25 << 20;
 
+/// A form that is turned into JSON can outgrow the request, by six times if it is all control characters.
+const MAX_PAYLOAD: usize = 6 * MAX_BODY;
+
 thread_local! {
     // Setting a context up costs more than compressing a usual event with it.
     static COMPRESSOR: RefCell<Compressor<'static>> = RefCell::new(Compressor::new(1).expect("a valid level"));
@@ -19,10 +22,15 @@ impl Envelope {
     pub fn payload(&self) -> Result<Bytes, Error> {
         match Compression::try_from(self.compression) {
             Ok(Compression::None) => Ok(self.body.clone()),
-            // A form that is turned into JSON can outgrow the request, by six times if it is all control characters.
-            Ok(Compression::Zstd) => decompress(&self.body, 6 * MAX_BODY).map(Bytes::from).map_err(Error::Decompress),
+            Ok(Compression::Zstd) => decompress(&self.body, MAX_PAYLOAD).map(Bytes::from).map_err(Error::Decompress),
             Err(_) => Err(Error::Incomplete("compression")),
         }
+    }
+
+    /// The size of [`Envelope::payload`], without decompressing it.
+    pub fn payload_size(&self) -> usize {
+        let inflated = (self.compression() == Compression::Zstd).then(|| inflated_size(&self.body)).flatten();
+        inflated.map_or(self.body.len(), |size| size.min(MAX_PAYLOAD))
     }
 
     /// Compresses the body, unless it is compressed already or would not shrink.
@@ -42,9 +50,12 @@ pub(crate) fn compress(bytes: &[u8]) -> Option<Vec<u8>> {
 }
 
 pub(crate) fn decompress(packed: &[u8], limit: usize) -> io::Result<Vec<u8>> {
-    let size = zstd::zstd_safe::get_frame_content_size(packed).ok().flatten();
-    let size = size.filter(|size| *size <= limit as u64).ok_or(io::ErrorKind::InvalidData)?;
-    DECOMPRESSOR.with_borrow_mut(|decompressor| decompressor.decompress(packed, size as usize))
+    let size = inflated_size(packed).filter(|size| *size <= limit).ok_or(io::ErrorKind::InvalidData)?;
+    DECOMPRESSOR.with_borrow_mut(|decompressor| decompressor.decompress(packed, size))
+}
+
+fn inflated_size(packed: &[u8]) -> Option<usize> {
+    zstd::zstd_safe::get_frame_content_size(packed).ok()??.try_into().ok()
 }
 
 #[cfg(test)]

@@ -46,6 +46,8 @@ pub enum Error {
     NotMigrated,
     #[error("`synchronous_commit` is off, so a crash would forget work that was done; turn it on for this role")]
     Asynchronous,
+    #[error("the database's encoding is {0}, in which one event's text could fail every claim; create it as UTF8")]
+    Encoding(String),
     #[error("the database failed: {0}")]
     Database(sqlx::Error),
     #[error("the schema could not be migrated: {0}")]

@@ -24,6 +24,10 @@ impl Ledger {
     /// Needs a direct connection: the migrator's lock belongs to the session, which PgBouncer does not keep.
     pub async fn migrate(&self, schemas: &[Schema]) -> Result<(), Error> {
         let mut connection = self.pool.acquire().await?.detach();
+        let encoding: String = sqlx::query_scalar("show server_encoding").fetch_one(&mut connection).await?;
+        if encoding != "UTF8" {
+            return Err(Error::Encoding(encoding));
+        }
         for Schema { kind, steps } in schemas {
             let step = |(version, sql)| {
                 Migration::new(

@@ -188,7 +188,7 @@ async fn send_page(
     let mut payloads = ledger::payloads::Reader::default();
     for event in events {
         let stored = find_envelope(&mut payloads, inbox, effects, &event).await?;
-        size += stored.as_ref().map_or(0, |stored| stored.body.len());
+        size += stored.as_ref().map_or(0, Envelope::payload_size);
         if size > PAGE_BYTES && !outgoing.is_empty() {
             break;
         }

@@ -166,3 +166,13 @@ async fn a_consumer_refuses_asynchronous_commits_and_recovers_without_a_restart(
     rig.sql("alter role hooklatch reset synchronous_commit").await;
     mail.ready().await;
 }
+
+#[tokio::test]
+async fn migrate_refuses_a_database_that_is_not_utf_8() {
+    let rig = Rig::unconfigured().await;
+    rig.sql("create database narrow encoding 'LATIN1' locale 'C' template template0").await;
+    rig.configure(&[BILLING]);
+    let mut migrate = rig.command("migrate");
+    migrate.env("DATABASE_URL", format!("{}/narrow", rig.postgres.url.rsplit_once('/').unwrap().0));
+    assert_contains(&run(migrate).await.1, &["encoding is LATIN1"]);
+}

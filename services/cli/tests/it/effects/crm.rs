@@ -75,6 +75,22 @@ async fn by_email_a_kept_field_that_no_rule_maps_any_more_is_not_sent() {
 }
 
 #[tokio::test]
+async fn by_email_a_value_that_could_not_be_read_back_blocks_nothing() {
+    let api = Api::start(apis::hubspot).await;
+    let rig = Rig::new(&[BILLING, &contacts("hubspot", &api, "").replace("match.stripe_id", "match.email")]).await;
+    let event = |time, name| update(&format!("evt_{time}"), time, json!({ "id": "a@example.com", "name": name }));
+    let all = rig.serve("all").await;
+    // Stored, the keys are sorted, and as the first this one is special.
+    all.deliver(
+        event(100, "NAME").to_string().replace(r#""NAME""#, r#"{"a": 1, "$serde_json::private::RawValue": "x"}"#),
+    )
+    .await;
+    rig.in_turn(&all, "contacts", &[&event(200, "Ada")]).await;
+    assert_contains(&rig.states("contacts").await[0], &["evt_100|dead", "read back"]);
+    assert_eq!(api.records(), [r#"a@example.com {"name":"Ada"}"#]);
+}
+
+#[tokio::test]
 async fn case_47_a_write_that_lands_late_is_written_over() {
     let (api, gate) = (Api::start(apis::hubspot).await, Gate::default());
     let rig = Rig::new(&[BILLING, &contacts("hubspot", &api, "timeout = '2s'\nsettle_time = '1h'")]).await;
