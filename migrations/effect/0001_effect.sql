@@ -63,6 +63,8 @@ create index actions_held on {schema}.actions (resource) where state = 'held' an
 -- What an unfinished action needs in order to run, or to be planned again. It goes when the action finishes.
 create table {schema}.contents (
     effect_key uuid primary key,
+    -- For erasure, as unfinished work outlasts the inbox's record of its event.
+    subject_key uuid,
     hold_after timestamptz,
     trace json,
     claim json,

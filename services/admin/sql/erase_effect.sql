@@ -6,6 +6,7 @@ with found as (
     where effect_key = any (array(
         select unnest(actions) from {schema}.receipts where event_key = any ($1)
         union select effect_key from {schema}.replay_actions where event_key = any ($1)
+        union select effect_key from {schema}.actions where event_key = any ($1) and finished_at is null
     )) and event_key = any ($1)
     order by effect_key
     for update

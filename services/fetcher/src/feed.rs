@@ -95,9 +95,11 @@ impl Feed {
         items: &mut Vec<Item>,
     ) -> Result<(), ledger::Error> {
         let scope = &self.api.source.scope;
+        items.iter_mut().for_each(|item| item.envelope.stamp(Timestamp::now()));
+        // An effect that was added after an erasure has no tombstone for it.
+        let tombstones = Tombstones::of(tx, &column(items, |item| item.envelope.clone())).await?;
+        items.retain(|item| !tombstones.cover(&item.envelope));
         if fetch.objects {
-            let tombstones = Tombstones::of(tx, &column(items, |item| item.envelope.clone())).await?;
-            items.retain(|item| !tombstones.cover(&item.envelope));
             items.retain(|item| fetch.only_ids.is_empty() || fetch.only_ids.contains(&item.envelope.object_id));
         } else if scope.provider == "poll" {
             // An item without an ID goes into quarantine once, not with every poll.

@@ -84,6 +84,7 @@ impl Arbiter {
             Ok(content) => {
                 action.content = content;
                 action.prevail(&mut heads, now);
+                heads.mark_read(action.key);
                 actions::replace_content(&mut tx, &action).await?;
                 resources::save(&mut tx, &[(resource, &heads)], now).await?;
             }

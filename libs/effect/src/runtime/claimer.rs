@@ -206,7 +206,7 @@ async fn new_actions(
     if keys.is_empty() {
         return Ok(Vec::new());
     }
-    let (mut taken, withdrawn) = taken_keys(tx, &keys).await?;
+    let (mut taken, withdrawn) = actions::taken(tx, &keys).await?;
     let (mut new, mut repeats) = (Vec::new(), Vec::new());
     for receipt in receipts.into_iter().filter(|receipt| !receipt.actions.is_empty()) {
         let (before, first) = (new.len(), receipt.actions[0].key);
@@ -223,19 +223,6 @@ async fn new_actions(
         new.iter_mut().filter(|action| action.key == old.key).for_each(|action| action.succeed(old, false));
     }
     Ok(new)
-}
-
-/// Which of the keys are taken. An action that a replay withdrew was never done, so it is removed instead, and given.
-async fn taken_keys(tx: &mut Transaction, keys: &[Key]) -> Result<(HashSet<Key>, Vec<Action>), Error> {
-    let (mut existing, mut withdrawn) = (actions::existing(tx, keys).await?, Vec::new());
-    let free = Vec::from_iter(existing.iter().filter_map(|(key, is_withdrawn)| is_withdrawn.then_some(*key)));
-    if !free.is_empty() {
-        // Looked at again under the lock, as a rival may have brought one back meanwhile.
-        withdrawn.extend(actions::lock_many(tx, &free, &[]).await?.into_iter().filter(Action::is_withdrawn));
-        actions::remove(tx, &ledger::column(&withdrawn, |action| action.key)).await?;
-        existing.retain(|key, _| withdrawn.iter().all(|action| action.key != *key));
-    }
-    Ok((existing.into_keys().collect(), withdrawn))
 }
 
 /// Moves the resources' heads on by the new actions, and gives them.

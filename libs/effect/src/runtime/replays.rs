@@ -72,15 +72,8 @@ pub(super) async fn claim(
     for mut action in planned {
         let mut verdict = ledger.verdict(&action, replay);
         if matches!(verdict, Verdict::Added | Verdict::Replaced | Verdict::Redone) {
-            let old = ledger.stored.get(&action.key);
-            old.iter().for_each(|old| action.succeed(old, verdict == Verdict::Redone));
-            let mut successor = action.clone();
-            if runtime.reads_ties && action.resource.is_some() && old.is_some_and(Action::has_won_a_tie) {
-                // It won with what the provider said, not with its event's own state, so the provider is asked again.
-                successor.stop(State::Held, Some("it was tied, and is to be read from the provider again".into()), now);
-                successor.due_at = Some(now);
-            }
-            going.push(successor);
+            ledger.stored.get(&action.key).iter().for_each(|old| action.succeed(old, verdict == Verdict::Redone));
+            going.push(action.clone());
             action.expire(runtime.retries.policy, now);
             verdict = if action.state == State::Pending { verdict } else { Verdict::Blocked };
         }

@@ -129,11 +129,10 @@ pub(crate) const WITHDRAWN: &str = "withdrawn by";
 impl Action {
     /// Closes an action that the rules no longer ask for. Unlike a person's dismissal, a later event or replay can undo this.
     pub fn withdraw(&mut self, replay: Uuid, now: Timestamp) {
-        self.stop(
-            State::Dismissed,
-            Some(format!("{WITHDRAWN} the replay {replay}, which planned its event again without it")),
-            now,
-        );
+        // One that was to be done again has been done before, so its key stays taken.
+        let how = if self.redone == 0 { WITHDRAWN } else { "its redo was cancelled by" };
+        let reason = format!("{how} the replay {replay}, which planned its event again without it");
+        self.stop(State::Dismissed, Some(reason), now);
     }
 
     pub fn is_withdrawn(&self) -> bool {
@@ -191,10 +190,6 @@ impl Action {
         self.first_attempt_at = self.first_attempt_at.filter(|_| self.in_doubt);
         (self.content.hold_after, self.attempt_at) = (None, None);
         self.wait(None, now);
-    }
-
-    pub fn has_won_a_tie(&self) -> bool {
-        self.content.claim.as_ref().is_some_and(|claim| claim.is_settled)
     }
 
     /// Makes the action win its tie, and queues it.
@@ -339,6 +334,16 @@ mod tests {
     fn only_a_first_success_needs_no_attempt_row() {
         assert!(run(KEYED, &[(0, Outcome::done())]).ended.is_none());
         assert_eq!(run(KEYED, &[(0, Outcome::retry("busy")), (1, Outcome::done())]).ended.unwrap().outcome, "done");
+    }
+
+    #[test]
+    fn a_redo_that_is_withdrawn_does_not_free_its_key() {
+        let is_freed = |redone| {
+            let mut action = Action { redone, ..Action::default() };
+            action.withdraw(Uuid::max(), Timestamp::UNIX_EPOCH);
+            action.is_withdrawn()
+        };
+        assert!(is_freed(0) && !is_freed(1));
     }
 
     #[test]

@@ -24,6 +24,19 @@ pub async fn existing(tx: &mut Transaction, keys: &[Key]) -> Result<HashMap<Key,
     Ok(query.bind(keys).bind(WITHDRAWN).fetch_all(&mut **tx).await?.into_iter().collect())
 }
 
+/// Which of the keys are taken. An action that a replay withdrew was never done, so it is removed instead, and given.
+pub async fn taken(tx: &mut Transaction, keys: &[Key]) -> Result<(HashSet<Key>, Vec<Action>), Error> {
+    let (mut found, mut withdrawn) = (existing(tx, keys).await?, Vec::new());
+    let free = Vec::from_iter(found.iter().filter_map(|(key, is_withdrawn)| is_withdrawn.then_some(*key)));
+    if !free.is_empty() {
+        // Meanwhile a rival may have brought one back, or pruning removed it.
+        withdrawn.extend(lock_many(tx, &free, &[]).await?.into_iter().filter(Action::is_withdrawn));
+        remove(tx, &column(&withdrawn, |action| action.key)).await?;
+        found = existing(tx, keys).await?;
+    }
+    Ok((found.into_keys().collect(), withdrawn))
+}
+
 /// Stores new actions. An unfinished one keeps the envelope that `event` gives for it.
 pub async fn insert<'e>(
     tx: &mut Transaction,
@@ -60,6 +73,7 @@ pub async fn insert<'e>(
             .bind(column(&unfinished, |action| {
                 action.content.trace.as_ref().map(|trace| serde_json::json!(trace).to_string())
             }))
+            .bind(column(&unfinished, |action| event(action).subject()))
             .execute(&mut **tx)
             .await?;
     }

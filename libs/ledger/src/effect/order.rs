@@ -78,6 +78,9 @@ struct Head {
     /// The highest position among the claims that lost to a terminal one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     overruled: Option<i64>,
+    /// Its action won a tie with what the provider said, which may not be its event's own state.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_read: bool,
 }
 
 /// What an action is to write.
@@ -101,9 +104,11 @@ impl Heads {
     pub fn advance(&mut self, action: Key, claim: &Claim) {
         for part in claim.parts.keys() {
             let head = self.parts.entry(part.clone()).or_insert_with(|| Head::new(action, claim, part));
-            // A replay has planned this very action again.
-            if head.action == action {
-                *head = Head { restored: head.restored, overruled: head.overruled, ..Head::new(action, claim, part) };
+            // A replay has planned this very action again, or an event that is no older has taken over its key.
+            if head.action == action && (head.event_id == claim.event_id || claim.rank() >= head.rank()) {
+                let Head { restored, overruled, is_read, .. } = *head;
+                let is_read = is_read && head.event_id == claim.event_id;
+                *head = Head { restored, overruled, is_read, ..Head::new(action, claim, part) };
             }
             if claim.role == Role::Restoring {
                 head.restored = head.restored.max(Some(claim.position));
@@ -135,6 +140,11 @@ impl Heads {
         }
     }
 
+    /// Notes that the action leads with what was read from the provider.
+    pub fn mark_read(&mut self, action: Key) {
+        self.parts.values_mut().filter(|head| head.action == action).for_each(|head| head.is_read = true);
+    }
+
     pub(crate) fn forget_values(&mut self) {
         self.parts.values_mut().for_each(|head| head.value.clear());
     }
@@ -142,7 +152,11 @@ impl Heads {
     pub fn standing(&self, action: Key, claim: &Claim) -> Standing {
         let (mut leads, mut stale) = (Vec::new(), String::new());
         for (part, state) in &claim.parts {
-            let Some(head) = self.parts.get(part).filter(|head| head.action != action) else {
+            let is_own = |head: &Head| head.action == action && head.event_id == claim.event_id;
+            if !claim.is_settled && self.parts.get(part).is_some_and(|head| is_own(head) && head.is_read) {
+                return Standing::Tied("it won a tie with the provider's state, and has been planned again".into());
+            }
+            let Some(head) = self.parts.get(part).filter(|head| !is_own(head)) else {
                 leads.push(part.clone());
                 continue;
             };
@@ -189,6 +203,7 @@ impl Head {
             terminal: role == Role::Terminal,
             restored: None,
             overruled: None,
+            is_read: false,
         }
     }
 
@@ -291,6 +306,13 @@ mod tests {
         heads.settle(Key::max(), &winner);
         let both = Lead { parts: vec!["email".into(), "name".into()], ..Lead::default() };
         assert_eq!(heads.standing(Key::max(), &winner), Standing::Leads(both));
+    }
+
+    #[test]
+    fn an_older_event_that_takes_over_a_key_does_not_take_over_its_place() {
+        let mut heads = Heads::default();
+        [10, 3].into_iter().for_each(|position| heads.advance(Key::max(), &whole(position, Ordinary)));
+        assert!(matches!(heads.standing(Key::max(), &whole(3, Ordinary)), Standing::Stale(_)));
     }
 
     #[test]

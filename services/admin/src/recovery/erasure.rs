@@ -1,12 +1,19 @@
 //! Removes what the ledgers hold of one person. Keys stay, so nothing repeats; a tombstone keeps the rest from coming
 //! back. Every step can be repeated, so an erasure that fails halfway is simply run again.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use axum::Json;
 use envelope::{Key, Scope};
 use jiff::Timestamp;
-use ledger::{Transaction, erasures, journal};
+use ledger::{
+    Transaction, erasures, journal,
+    names::{Entry, Kind},
+};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
@@ -77,6 +84,11 @@ async fn erase(Operator(actor): Operator, admin: State, Json(request): Json<Eras
         erase_in(effect, &mut tx, (scope, &id), &events, &mut erased).await?;
         finish(tx).await?;
     }
+    for name in retired_effects(&admin).await? {
+        erased
+            .remains
+            .push(format!("{name}: it is retired, so its schema was not searched. Drop it if it is still there."));
+    }
     if !times.is_empty() {
         let retention = admin.stream.inspect().await.ok().and_then(|extent| extent.retention);
         let end = retention
@@ -84,6 +96,13 @@ async fn erase(Operator(actor): Operator, admin: State, Json(request): Json<Eras
         erased.remains.push(format!("The stream's copies expire {end}. Backups keep theirs."));
     }
     Ok(Json(erased))
+}
+
+/// Those that an earlier configuration had.
+async fn retired_effects(admin: &Admin) -> Result<BTreeSet<String>> {
+    let names = ledger::manifest::history(&admin.inbox).await?.into_iter().flat_map(|manifest| manifest.names);
+    let is_gone = |entry: &Entry| admin.effects.iter().all(|effect| effect.name.key != entry.key);
+    Ok(names.filter(|entry| entry.kind == Kind::Effect && is_gone(entry)).map(|entry| entry.key).collect())
 }
 
 fn scope<'a>(admin: &'a Admin, source: Option<&str>) -> Result<&'a Scope> {
@@ -116,6 +135,10 @@ async fn erase_in(
     erased: &mut Erased,
 ) -> Result<()> {
     let name = &effect.name.name;
+    let unfinished = tx.query_scalar::<Key>(
+        "select event_key from {schema}.contents join {schema}.actions using (effect_key) where subject_key = $1",
+    );
+    let events = [events, &unfinished.bind(scope.subject_key(id)).fetch_all(&mut **tx).await?].concat();
     let scrub = tx.query_as::<(i64, i64, i64, Vec<Key>)>(include_str!("../../sql/erase_effect.sql"));
     let (actions, running, sent, mut resources) = scrub.bind(events).fetch_one(&mut **tx).await?;
     let mut counts = BTreeMap::from([("actions".to_owned(), actions)]);
@@ -129,15 +152,18 @@ async fn erase_in(
             "records",
             "delete from {schema}.records where id = any ($1) or (tenant = $2 and match_value = $3) returning id",
         ),
+        // Before the grants, through which a subscription's link is found.
+        (
+            "entitlement",
+            "links",
+            "delete from {schema}.links where resource = any ($1) or (tenant = $2 and target = any (
+                $3 || array(select grant_id from {schema}.grants where tenant = $2 and customer = $3)
+             )) returning resource",
+        ),
         (
             "entitlement",
             "grants",
             "delete from {schema}.grants where resource = any ($1) or (tenant = $2 and customer = $3) returning resource",
-        ),
-        (
-            "entitlement",
-            "links",
-            "delete from {schema}.links where resource = any ($1) or (tenant = $2 and target = $3) returning resource",
         ),
     ];
     for (kind, table, delete) in own {

@@ -127,10 +127,9 @@ async fn keys(admin: &Admin, effect: &Effect, rule: &str, import: &Import, tx: &
                 .map(|entry| scope.effect_key(&account, &effect.name.key, (&entry.key, entry.version), &value, "")),
         );
     }
-    let insert = tx.query(
-        "insert into {schema}.spent_keys select key, now() from unnest($1) as key
-         where not exists (select from {schema}.actions where effect_key = key) on conflict do nothing",
-    );
+    let (taken, _) = ledger::effect::actions::taken(tx, &keys).await?;
+    keys.retain(|key| !taken.contains(key));
+    let insert = tx.query("insert into {schema}.spent_keys select unnest($1), now() on conflict do nothing");
     Ok(insert.bind(keys).execute(&mut **tx).await?.rows_affected() / entries.len() as u64)
 }
 

@@ -101,7 +101,7 @@ async fn case_22_a_reader_that_stalls_cannot_overwrite_one_that_read_later() {
 }
 
 #[tokio::test]
-async fn a_replay_does_not_put_an_events_own_state_in_the_place_of_the_providers() {
+async fn a_replay_or_redo_does_not_put_an_events_own_state_in_the_place_of_the_providers() {
     let stripe = StandIn::start(async |_| object("active")).await;
     let rig = Rig::new(&[&admin(), BILLING, "accounts = ['acct_1']", &api(&stripe), ACCESS]).await;
     let all = rig.serve("all").await;
@@ -115,5 +115,10 @@ async fn a_replay_does_not_put_an_events_own_state_in_the_place_of_the_providers
     rig.succeed("replay --event evt_2 --yes").await;
     rig.succeed("resume access").await;
     testkit::eventually(["evt_1|done|", "evt_2|done|"], async || rig.states("access").await).await;
+    assert_eq!(all.features("billing", "cus_1").await, ["pro"]);
+
+    let key = rig.sql("select actions[1] from @access.receipts where event_id = 'evt_2'").await.remove(0);
+    rig.succeed(&format!("resolve redo {key} --yes")).await;
+    rig.await_sql("select state from @access.actions where redone = 1", &["done"]).await;
     assert_eq!(all.features("billing", "cus_1").await, ["pro"]);
 }

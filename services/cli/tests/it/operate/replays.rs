@@ -48,7 +48,7 @@ async fn case_14_and_45_a_corrected_rule_is_replayed_once_even_through_a_rewind(
 async fn case_19_a_replay_fills_a_gap_and_closes_it() {
     let rig = Rig::new(&[&admin(), BILLING, MAIL]).await;
     let services = [rig.serve("ingress").await, rig.serve("inbox").await, rig.serve("admin").await];
-    for (event, invoice) in [("evt_1", "in_1"), ("evt_2", "in_2"), ("evt_3", "in_1")] {
+    for (event, invoice) in [("evt_1", "in_1"), ("evt_2", "in_2"), ("evt_3", "in_1"), ("evt_4", "in_imported")] {
         services[0].deliver(invoice_paid(event, invoice)).await;
     }
     rig.settle(&["inbox"]).await;
@@ -242,14 +242,16 @@ async fn a_withdrawn_action_leaves_its_key_to_a_later_event_even_once_it_is_prun
     let rig = Rig::new(&[&admin(), BILLING, &too_early]).await;
     let all = rig.serve("all").await;
     rig.succeed("pause mail").await;
-    for invoice in ["in_1", "in_2"] {
+    for invoice in ["in_1", "in_2", "in_imported"] {
         let mut finalized = invoice_paid(&format!("early_{invoice}"), invoice);
         finalized["type"] = json!("invoice.finalized");
         all.deliver(finalized).await;
     }
-    rig.await_sql("select count(*) from @mail.actions, @inbox.events", &["4"]).await;
+    rig.await_sql("select count(*) from @mail.actions, @inbox.events", &["9"]).await;
     all.stop().await;
-    under(&rig, MAIL, &["replay --yes", "resume mail"]).await;
+    std::fs::write(rig.folder.path().join("sent.csv"), "invoice\nin_imported\n").unwrap();
+    let import = "import sent.csv --effect mail --rule receipt --column invoice";
+    under(&rig, MAIL, &["replay --yes", import, "resume mail"]).await;
 
     rig.sql(
         "update @mail.actions set created_at = now() - interval '121d', finished_at = now() - interval '121d'

@@ -117,3 +117,38 @@ async fn erasing_and_pruning_a_shared_row_touch_only_their_own_payloads() {
         assert_eq!(tables_with(&rig, text).await.len(), tables, "{text}");
     }
 }
+
+#[tokio::test]
+async fn erasure_reaches_what_has_outlasted_its_events_and_holds_for_a_later_effect() {
+    let (stripe, settings) = (Stripe::start(None).await, admin());
+    let broken = MAIL.replace("Receipt {{ body.data", "Receipt {{ body.dta");
+    let rig = Rig::new(&[&settings, &stripe.source(""), ACCESS, &broken]).await;
+    let all = rig.serve("all").await;
+    let session = json!({ "mode": "subscription", "customer": "cus_1", "subscription": "cus_1/sub", "client_reference_id": "buyer" });
+    let checkout = event("evt_1", "checkout.session.completed", now(), session);
+    let active = subscription("evt_2", "created", now(), "cus_1/sub", "active");
+    rig.in_turn(&all, "access", &[&checkout, &active, &invoice_paid("evt_3", "in_1")]).await;
+    rig.settle(&["inbox", "mail"]).await;
+
+    // As pruning leaves it after 121 days.
+    rig.sql("truncate @inbox.events, @inbox.payloads, @access.actions, @access.receipts").await;
+    assert_contains(&tables_with(&rig, "buyer").await.join(" "), &["access.links", "mail.contents"]);
+    rig.succeed("erase --subject cus_1 --yes").await;
+    assert_eq!(tables_with(&rig, "buyer").await, [""; 0]);
+    all.stop().await;
+
+    rig.migrate(&[&settings, "retired_effects = ['mail']", &stripe.source(""), ACCESS, CONTACTS]).await;
+    let _all = rig.serve("all").await;
+    stripe.has(
+        "/events",
+        [("cus_1", 1200), ("cus_2", 1200), ("cus_3", 60)]
+            .map(|(id, age)| customer(&format!("evt_{id}"), now() - age, id, "a@example.com")),
+    );
+    // What the third did since their erasure is new.
+    rig.succeed("erase --subject cus_3 --yes").await;
+    rig.sql("update @inbox.tombstones set erased_at = now() - interval '10m'; update @contacts.tombstones set erased_at = now() - interval '10m'").await;
+    rig.succeed("backfill --source billing --since 1h --effect contacts").await;
+    rig.settle(&["contacts"]).await;
+    assert_eq!(rig.sql("select match_value from @contacts.records order by 1").await, ["cus_2", "cus_3"]);
+    assert_contains(&rig.succeed("erase --subject cus_1 --dry-run").await, &["mail: it is retired"]);
+}
