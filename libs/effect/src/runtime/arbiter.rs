@@ -82,7 +82,7 @@ impl Arbiter {
         match read {
             Ok(_) if before != Some(&heads) => action.due_at = Some(now),
             Ok(content) => {
-                action.content = content;
+                action.content = Content { hold_after: action.content.hold_after, ..content };
                 action.prevail(&mut heads, now);
                 heads.mark_read(action.key);
                 actions::replace_content(&mut tx, &action).await?;

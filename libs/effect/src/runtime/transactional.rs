@@ -26,7 +26,7 @@ const ENTER: &str = "savepoint attempt; set local lock_timeout = '100ms'; set lo
 const KEEP: &str = "release attempt; set local lock_timeout to default; set local statement_timeout to default";
 const UNDO: &str = "rollback to attempt; release attempt";
 
-/// Nor must many statements that are each in time. A transaction that was cut off would only be made again, for ever.
+/// Many statements, each in time, could outlast the transaction's own limit, and it would be made again for ever.
 pub(super) const APPLY_WITHIN: Duration = Duration::from_secs(10);
 
 /// How long a transaction goes on trying actions one by one. The rest stay pending, with no attempt spent.

@@ -127,7 +127,8 @@ pub struct Policy {
 pub(crate) const WITHDRAWN: &str = "withdrawn by";
 
 impl Action {
-    /// Closes an action that the rules no longer ask for. Unlike a person's dismissal, a later event or replay can undo this.
+    /// Closes an action that the rules no longer ask for. Unlike a person's dismissal, a later event or replay can undo
+    /// this.
     pub fn withdraw(&mut self, replay: Uuid, now: Timestamp) {
         // One that was to be done again has been done before, so its key stays taken.
         let how = if self.redone == 0 { WITHDRAWN } else { "its redo was cancelled by" };

@@ -104,8 +104,11 @@ impl Heads {
     pub fn advance(&mut self, action: Key, claim: &Claim) {
         for part in claim.parts.keys() {
             let head = self.parts.entry(part.clone()).or_insert_with(|| Head::new(action, claim, part));
-            // A replay has planned this very action again, or an event that is no older has taken over its key.
-            if head.action == action && (head.event_id == claim.event_id || claim.rank() >= head.rank()) {
+            // A replay has planned this very action again, or another event has taken over its key. An older one might
+            // undo a state that came between the two, so it needs settling.
+            if head.action == action
+                && (head.event_id == claim.event_id || claim.rank() >= head.rank() || claim.is_settled)
+            {
                 let Head { restored, overruled, is_read, .. } = *head;
                 let is_read = is_read && head.event_id == claim.event_id;
                 *head = Head { restored, overruled, is_read, ..Head::new(action, claim, part) };
@@ -164,6 +167,9 @@ impl Heads {
                 return Standing::Tied(reason);
             }
             let other = &head.event_id;
+            if head.action == action {
+                return Standing::Tied(format!("it has the key of a withdrawn action of the newer event {other}"));
+            }
             stale = match head.terminal {
                 true => format!("the event {other} brought a terminal state"),
                 _ if head.rank() == claim.rank() && head.state == *state => {
@@ -309,10 +315,14 @@ mod tests {
     }
 
     #[test]
-    fn an_older_event_that_takes_over_a_key_does_not_take_over_its_place() {
+    fn an_older_event_that_takes_over_a_key_is_held_until_it_is_settled() {
         let mut heads = Heads::default();
         [10, 3].into_iter().for_each(|position| heads.advance(Key::max(), &whole(position, Ordinary)));
-        assert!(matches!(heads.standing(Key::max(), &whole(3, Ordinary)), Standing::Stale(_)));
+        assert!(matches!(heads.standing(Key::max(), &whole(3, Ordinary)), Standing::Tied(_)));
+
+        let released = Claim { is_settled: true, ..whole(3, Ordinary) };
+        heads.settle(Key::max(), &released);
+        assert!(matches!(heads.standing(Key::max(), &released), Standing::Leads(_)));
     }
 
     #[test]

@@ -127,7 +127,10 @@ async fn keys(admin: &Admin, effect: &Effect, rule: &str, import: &Import, tx: &
                 .map(|entry| scope.effect_key(&account, &effect.name.key, (&entry.key, entry.version), &value, "")),
         );
     }
-    let (taken, _) = ledger::effect::actions::taken(tx, &keys).await?;
+    let (taken, withdrawn) = ledger::effect::actions::taken(tx, &keys).await?;
+    // No action takes the place of these, and pruning and erasure find attempts only through one.
+    let forget = tx.query("delete from {schema}.attempts where effect_key = any ($1)");
+    forget.bind(column(&withdrawn, |action| action.key)).execute(&mut **tx).await?;
     keys.retain(|key| !taken.contains(key));
     let insert = tx.query("insert into {schema}.spent_keys select unnest($1), now() on conflict do nothing");
     Ok(insert.bind(keys).execute(&mut **tx).await?.rows_affected() / entries.len() as u64)
