@@ -48,7 +48,7 @@ async fn case_14_and_45_a_corrected_rule_is_replayed_once_even_through_a_rewind(
 async fn case_19_a_replay_fills_a_gap_and_closes_it() {
     let rig = Rig::new(&[&admin(), BILLING, MAIL]).await;
     let services = [rig.serve("ingress").await, rig.serve("inbox").await, rig.serve("admin").await];
-    for (event, invoice) in [("evt_1", "in_1"), ("evt_2", "in_2"), ("evt_3", "in_1"), ("evt_4", "in_imported")] {
+    for (event, invoice) in [("evt_1", "in_1"), ("evt_2", "in_2"), ("evt_3", "in_1")] {
         services[0].deliver(invoice_paid(event, invoice)).await;
     }
     rig.settle(&["inbox"]).await;
@@ -260,7 +260,8 @@ async fn a_withdrawn_action_leaves_its_key_to_a_later_event_even_once_it_is_prun
     .await;
     let all = rig.serve("all").await;
     rig.await_sql("select state from @mail.actions", &["dismissed"]).await;
-    let paid = [("evt_1", "in_1"), ("evt_2", "in_2"), ("evt_3", "in_1")].map(|(id, invoice)| invoice_paid(id, invoice));
+    let paid = [("evt_1", "in_1"), ("evt_2", "in_2"), ("evt_3", "in_1"), ("evt_4", "in_imported")]
+        .map(|(id, invoice)| invoice_paid(id, invoice));
     rig.in_turn(&all, "mail", &paid.each_ref()).await;
     assert_eq!(rig.subjects().await, ["Receipt in_1", "Receipt in_2"]);
 }
