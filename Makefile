@@ -56,9 +56,9 @@ lint: rivals ## Check formatting, and run the linters
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	.tools/bin/shellcheck .ci/run scripts/*.sh helm/hooklatch/files/test.sh
 	.tools/bin/biome ci --error-on-warnings services/admin/console proof/rivals/src
-	.tools/python/bin/ruff check --no-cache --line-length 120 examples helm/tests
-	.tools/python/bin/ruff format --no-cache --line-length 120 --check examples/python-receiver helm/tests
-	.tools/python/bin/mypy --strict --cache-dir .tools/mypy examples/python-receiver
+	.tools/python/bin/ruff check --no-cache --line-length 120 examples helm/tests services/cli/tests/fixtures
+	.tools/python/bin/ruff format --no-cache --line-length 120 --check examples/python-receiver helm/tests services/cli/tests/fixtures
+	.tools/python/bin/mypy --strict --cache-dir .tools/mypy examples/python-receiver services/cli/tests/fixtures/format-1/record.py
 
 tools: ## Put PostgreSQL, NATS and Mailpit in .tools/bin, and Kafka where there is Maven
 	@scripts/tools.sh .tools rust postgres nats mailpit $(if $(and $(filter tools,$(MAKECMDGOALS)),$(shell command -v mvn)),kafka)
