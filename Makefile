@@ -1,6 +1,6 @@
 SHELL := bash
 .DEFAULT_GOAL := help
-.PHONY: help run demo test test-all test-chart test-chaos chaos bench bench-admin bench-uploads lint tools build build-proof rivals
+.PHONY: help run demo test test-all test-model test-chart test-chaos chaos bench bench-admin bench-uploads lint tools build build-proof rivals
 
 export HOOKLATCH_TOOLS := $(CURDIR)/.tools
 TARGET := $(or $(CARGO_TARGET_DIR),target)
@@ -25,6 +25,9 @@ test-all: test test-chart test-chaos ## Also test on Kafka, in Chromium, with Ja
 	@scripts/tools.sh .tools kafka python chromium jaeger
 	cargo test --locked --workspace --test it -- --ignored --skip benchmark
 	HOOKLATCH_TEST_STREAM=kafka cargo test --locked --workspace --test it -- --include-ignored core:: streams:: operate::replays operate::traces recovery:: --skip case_51
+
+test-model: tools ## The model test at length: ten million commands in memory, and a thousand lives on PostgreSQL; also MODEL_SEED=2
+	MODEL_STEPS=10000000 MODEL_LIVES=1000 cargo test --locked --release -p hooklatch-model -- --nocapture
 
 test-chart: build ## Test the Helm chart on a real Kubernetes API server, and its alerts
 	@scripts/tools.sh .tools python jaeger helm apiserver promtool

@@ -1,51 +1,36 @@
 //! Posts a note to an API that honours `Idempotency-Key`.
 
-use effect::{
-    Action, Attempt, Definition, Effect, Event, Guarantee, Outcome, PlanError, Remote, Section, Setup, Template,
-};
-use effect::{anyhow, config::Secret, http};
+use effect::{Attempt, Definition, Guarantee, Handler, Outcome, http};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
+/// The keys of the effect. Any text among them may be given as a secret.
+#[derive(Deserialize, JsonSchema)]
 struct Notes {
-    url: Secret<http::Url>,
+    url: http::Url,
 }
 
-impl Effect for Notes {
-    type Rule = Template;
-    type Input = String;
-
-    fn configure(setup: &Setup) -> Option<Self> {
-        Some(Self { url: setup.section.required_secret("url", http::parse_url)? })
-    }
-
-    fn rule(section: &Section) -> Option<Template> {
-        Template::required(section, "text", "Invoice {{ event.object_id }} was paid.")
-    }
-
-    fn plan(text: &Template, event: &Event) -> Result<Vec<Action<String>>, PlanError> {
-        Ok(vec![Action::new(text.render(event.context())?)])
-    }
+/// The keys of a rule, with their templates filled in.
+#[derive(Serialize, Deserialize, JsonSchema)]
+struct Note {
+    text: String,
 }
 
-impl Remote for Notes {
-    type Client = (http::Client, http::Url);
+impl Handler for Notes {
+    type Input = Note;
 
-    /// If your destination does not deduplicate, this must be `Guarantee::Unrepeatable`.
-    fn guarantee(&self) -> Guarantee {
-        Guarantee::KEYED
-    }
+    /// If your destination does not deduplicate, remove this line.
+    const GUARANTEE: Guarantee = Guarantee::KEYED;
 
-    fn client(&self) -> anyhow::Result<Self::Client> {
-        Ok((http::client(true)?, self.url.resolve()?))
-    }
-
-    async fn apply((client, url): &Self::Client, attempt: &Attempt<String>) -> Outcome {
-        let request = client.post(url.clone()).header("idempotency-key", attempt.key.to_string());
-        http::send(request.body(attempt.input.clone())).await.map_or_else(|failure| failure, |answer| answer.outcome())
+    async fn apply(&self, client: &http::Client, attempt: &Attempt<Note>) -> Outcome {
+        let request = client.post(self.url.clone()).header("idempotency-key", attempt.key.to_string());
+        let answer = http::send(request.body(attempt.input.text.clone())).await;
+        answer.map_or_else(|failure| failure, |answer| answer.outcome())
     }
 }
 
 fn main() -> std::process::ExitCode {
-    effect::program::main("custom-effect", Definition::remote::<Notes>)
+    effect::program::main("custom-effect", Definition::handler::<Notes>)
 }
 
 #[cfg(test)]
@@ -71,7 +56,7 @@ mod tests {
             |event, invoice| include_str!("event.json").replace("evt_example", event).replace("in_example", invoice);
         let events = [paid("evt_1", "in_1"), paid("evt_2", "in_1"), paid("evt_3", "in_2")];
         let notes =
-            crash_walk(super::Definition::remote::<super::Notes>, &events, Api(StandIn::accepting().await)).await;
+            crash_walk(super::Definition::handler::<super::Notes>, &events, Api(StandIn::accepting().await)).await;
         assert_eq!(notes.unwrap(), ["Invoice in_1 was paid.", "Invoice in_2 was paid."]);
     }
 }

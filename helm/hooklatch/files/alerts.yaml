@@ -121,3 +121,19 @@ groups:
         annotations:
           summary: "The fetcher cannot read {{ $labels.source }}."
           runbook_url: docs/operations.md#a-fetch-fails
+
+      - alert: HooklatchPruningFails
+        expr: max by (namespace, job, consumer) (hooklatch_pruning_failing{job="hooklatch"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.consumer }} cannot remove its expired history."
+          runbook_url: docs/operations.md#pruning-fails
+
+      - alert: HooklatchErasureIsOverdue
+        expr: max by (namespace, job, effect) (hooklatch_erasures_overdue{job="hooklatch"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.effect }} has not carried out an erasure."
+          runbook_url: docs/operations.md#an-erasure-is-overdue

@@ -1,4 +1,4 @@
-use std::{env, fmt, fs, path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, env, fmt, fs, path::PathBuf, sync::Arc};
 
 use toml::Value;
 
@@ -52,7 +52,24 @@ impl Secret {
     }
 }
 
+/// The values of some keys, with what their secrets hold. Two that are equal stand for the same thing.
+#[derive(Clone, Default)]
+pub struct Identity(Vec<Secret>);
+
+impl Identity {
+    /// It holds secrets, so only its hash may be stored. A secret that cannot be had here counts as empty.
+    pub fn resolve(&self) -> Hidden {
+        Hidden(
+            self.0.iter().map(|part| format!("{:?}", part.resolve().map(|part| part.0).unwrap_or_default())).collect(),
+        )
+    }
+}
+
 impl<T> Secret<T> {
+    pub(crate) fn unusable(&self, fix: impl fmt::Display) -> Fault {
+        self.place.fault("the value cannot be used", fix)
+    }
+
     pub fn resolve(&self) -> Result<T, Fault> {
         let text = match &self.origin {
             Origin::Literal(text) => text.clone(),
@@ -70,7 +87,7 @@ impl<T> Secret<T> {
         if text.is_empty() {
             return Err(self.place.fault("is empty", "give it a value"));
         }
-        (self.parse)(text).map_err(|fix| self.place.fault("the value cannot be used", fix))
+        (self.parse)(text).map_err(|fix| self.unusable(fix))
     }
 }
 
@@ -150,12 +167,30 @@ impl Section<'_> {
         })
     }
 
-    fn read_secret<T: 'static>(&self, place: Place, value: &Value, parse: Parse<T>) -> Option<Secret<T>> {
+    /// It is for keys that are also read in another way, and so it reports no fault.
+    pub fn identity<'k>(&self, keys: impl IntoIterator<Item = &'k str>) -> Identity {
+        let (mut parts, mut values) = (Vec::new(), Vec::from_iter(keys.into_iter().filter_map(|key| self.value(key))));
+        while let Some(value) = values.pop() {
+            match (self.origin(value), value) {
+                (None, Value::Table(table)) => values.extend(BTreeMap::from_iter(table).into_values()),
+                (origin, _) => {
+                    let origin = origin.unwrap_or_else(|| Origin::Literal(crate::section::canonical(value)));
+                    parts.push(Secret { origin, ..Secret::made(String::new()) });
+                }
+            }
+        }
+        Identity(parts)
+    }
+
+    fn origin(&self, value: &Value) -> Option<Origin> {
         let only = |key| value.as_table().filter(|table| table.len() == 1)?.get(key)?.as_str();
-        let origin = (value.as_str().map(|text| Origin::Literal(text.to_owned())))
+        (value.as_str().map(|text| Origin::Literal(text.to_owned())))
             .or_else(|| only("env").map(|name| Origin::Env(name.to_owned())))
-            .or_else(|| only("file").map(|path| Origin::File(self.document.folder().join(path))));
-        let secret = match origin {
+            .or_else(|| only("file").map(|path| Origin::File(self.document.folder().join(path))))
+    }
+
+    fn read_secret<T: 'static>(&self, place: Place, value: &Value, parse: Parse<T>) -> Option<Secret<T>> {
+        let secret = match self.origin(value) {
             Some(origin @ Origin::Literal(_)) => {
                 let secret = Secret { place, origin, parse };
                 secret.resolve().map(|_| secret)

@@ -37,13 +37,17 @@ impl<'a> Section<'a> {
         let value = self.value(key)?;
         let setting = T::from_toml(value);
         if setting.is_none() {
-            self.fault(
-                key,
-                format_args!("this {} cannot be used here", value.type_str()),
-                format_args!("write {}", T::expected()),
-            );
+            self.unusable(key, value, &T::expected());
         }
         setting
+    }
+
+    pub(crate) fn unusable(&self, key: &str, value: &Value, expected: &str) {
+        self.fault(
+            key,
+            format_args!("this {} cannot be used here", value.type_str()),
+            format_args!("write {expected}"),
+        );
     }
 
     /// `example` is a value in TOML, shown as the fix when the key is missing.
@@ -123,6 +127,11 @@ impl<'a> Section<'a> {
         self.table.keys().map(String::as_str)
     }
 
+    /// The keys that have been asked for so far.
+    pub fn asked(&self) -> Vec<String> {
+        self.document.reading.borrow().tables.get(&self.path).into_iter().flat_map(|table| table.1.clone()).collect()
+    }
+
     /// Leaves the keys of this table unchecked: they belong to another program, or depend on a key at fault.
     pub fn skip(&self) {
         self.keys().for_each(|key| _ = self.value(key));
@@ -166,7 +175,7 @@ impl<'a> Section<'a> {
     }
 }
 
-fn canonical(value: &Value) -> String {
+pub(crate) fn canonical(value: &Value) -> String {
     match value {
         Value::Table(table) => {
             let mut members: Vec<_> =

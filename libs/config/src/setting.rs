@@ -1,5 +1,7 @@
-use std::{net::SocketAddr, num::NonZeroU32, time::Duration};
+use std::{borrow::Cow, net::SocketAddr, num::NonZeroU32, time::Duration};
 
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Deserializer, de::Error};
 use toml::Value;
 
 /// A type that a key can have.
@@ -12,6 +14,14 @@ pub trait Setting: Sized {
 
 /// An identifier, which people write with quotes or, if it is all digits, without.
 pub struct Id(pub String);
+
+/// A length of time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Period(pub Duration);
+
+/// An address to listen on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Listen(pub SocketAddr);
 
 /// A number of bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +79,41 @@ setting!(Rate, "a count per time, such as \"10/s\" or \"100/10s\"", |value| {
     let interval = time.ok()?.checked_div(count.trim().parse().ok()?)?;
     (!interval.is_zero()).then_some(Rate { interval })
 });
+
+/// Lets a type be a field of a struct that serde reads. Its schema has the advice that a fault gives.
+macro_rules! field {
+    ($($type:ident as $read:ty),*) => {$(
+        impl<'de> Deserialize<'de> for $type {
+            fn deserialize<D: Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
+                <$read>::from_toml(&Value::deserialize(value)?).map(Self::from).ok_or_else(|| Error::custom(<$read>::expected()))
+            }
+        }
+
+        impl JsonSchema for $type {
+            fn schema_name() -> Cow<'static, str> {
+                stringify!($type).into()
+            }
+
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                json_schema!({ "type": ["string", "integer"], "x-write": <$read>::expected() })
+            }
+        }
+    )*};
+}
+
+field!(Id as Id, Listen as SocketAddr, Period as Duration, Rate as Rate, Size as Size);
+
+impl From<Duration> for Period {
+    fn from(time: Duration) -> Self {
+        Self(time)
+    }
+}
+
+impl From<SocketAddr> for Listen {
+    fn from(address: SocketAddr) -> Self {
+        Self(address)
+    }
+}
 
 impl<T: Setting> Setting for Vec<T> {
     fn expected() -> String {

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use envelope::{Batch, Envelope};
-use ledger::{Transaction, journal, manifest::Manifest};
+use ledger::{Ledger, Transaction, manifest::Manifest};
 use stream::{Stream, Subscription};
 use telemetry::{
     Condition, Shutdown,
@@ -15,33 +15,31 @@ use crate::{Consumer, Error, in_time};
 
 /// What a consumer writes for a batch.
 pub trait Claim: Send + Sync + 'static {
-    type Prepared: Send;
     type Claimed: Send;
 
     /// How long to let the next batch gather after one of `size` that left nothing waiting. A transaction costs as much as
     /// dozens of events in it, so a busy consumer that never waited would spend most of its time on small ones.
     fn gather(size: usize) -> Duration;
 
-    /// The work that needs no database. It is done first, so that it holds no locks.
-    fn prepare(&self, envelopes: &[Envelope]) -> Self::Prepared;
-
-    /// May be called again with the same envelopes, whether or not the first transaction committed.
+    /// Claims the batch in one transaction, and records its positions there. It may be called again with the same batch,
+    /// whether or not the first transaction committed. `manifest` is as it was when the consumer joined the stream.
     fn claim(
         &self,
-        tx: &mut Transaction,
-        envelopes: &[Envelope],
-        prepared: Self::Prepared,
+        ledger: &Ledger,
+        batch: &Batch,
         manifest: &Manifest,
     ) -> impl Future<Output = Result<Self::Claimed, ledger::Error>> + Send;
-
-    /// For what must not happen unless the claim is committed, such as counting it.
-    fn committed(&self, envelopes: &[Envelope], claimed: Self::Claimed);
 
     /// A word for what came of one envelope, for its span.
     fn outcome(claimed: &Self::Claimed, envelope: &Envelope) -> &'static str;
 
     /// Forgets a small batch of what has expired, and gives whether there may be more.
-    fn prune(&self, tx: &mut Transaction) -> impl Future<Output = Result<bool, ledger::Error>> + Send;
+    fn prune(&self, ledger: &Ledger) -> impl Future<Output = Result<bool, ledger::Error>> + Send;
+
+    /// Does whatever was put off in order to keep claims quick. It is called every few seconds.
+    fn catch_up(&self, _ledger: &Ledger) -> impl Future<Output = Result<(), ledger::Error>> + Send {
+        async { Ok(()) }
+    }
 
     /// Sets the gauges that are read from the ledger.
     fn export(&self, tx: &mut Transaction) -> impl Future<Output = Result<(), ledger::Error>> + Send;
@@ -61,10 +59,12 @@ pub(crate) async fn run(
         let consumer = Consumer { ledger: consumer.ledger.on_own_connection(), ..consumer.clone() };
         let Some(joined) = shutdown.run_until_cancelled(consumer.join(&*stream)).await else { return };
         let result = async {
-            let mut subscription = joined?;
+            let (mut subscription, manifest) = joined?;
             condition.ok();
             let followed = consumer
-                .follow(&*stream, &mut *subscription, &*claim, &shutdown, || delays = telemetry::reconnect_delays())
+                .follow(&*stream, &mut *subscription, &*claim, &manifest, &shutdown, || {
+                    delays = telemetry::reconnect_delays()
+                })
                 .await;
             subscription.close().await;
             followed
@@ -77,9 +77,12 @@ pub(crate) async fn run(
 }
 
 impl Consumer {
-    async fn join(&self, stream: &dyn Stream) -> Result<Box<dyn Subscription>, Error> {
-        in_time(async { self.begin().await.map(drop) }).await?;
-        Ok(stream.subscribe(&self.name).await?)
+    async fn join(&self, stream: &dyn Stream) -> Result<(Box<dyn Subscription>, Manifest), Error> {
+        let manifest = in_time(async { self.manifest(&mut self.ledger.begin().await?).await }).await?;
+        if manifest.rules_hash != self.rules_hash {
+            return Err(ledger::Error::OtherRules.into());
+        }
+        Ok((stream.subscribe(&self.name).await?, manifest))
     }
 
     async fn follow<C: Claim>(
@@ -87,18 +90,16 @@ impl Consumer {
         stream: &dyn Stream,
         subscription: &mut dyn Subscription,
         claim: &C,
+        manifest: &Manifest,
         shutdown: &Shutdown,
         mut on_progress: impl FnMut(),
     ) -> Result<(), Error> {
         while let Some(batch) = shutdown.run_until_cancelled(subscription.next()).await {
             let batch = batch?;
             let spans = self.spans(stream, &batch.envelopes);
-            // Each lost race means that a rival committed, so this ends.
-            while let Err(error) = in_time(self.commit(&batch, &spans, claim, claim.prepare(&batch.envelopes))).await {
-                if !matches!(&error, Error::Ledger(error) if error.is_race()) || shutdown.is_cancelled() {
-                    return Err(error);
-                }
-            }
+            let claimed = ledger::retry_races(|| in_time(claim.claim(&self.ledger, &batch, manifest))).await?;
+            self.report::<C>(&batch, &spans, &claimed);
+            drop(spans);
             // Only now: acknowledged before the commit, a crash would lose the batch.
             subscription.acknowledge().await;
             on_progress();
@@ -110,23 +111,11 @@ impl Consumer {
         Ok(())
     }
 
-    async fn commit<C: Claim>(
-        &self,
-        batch: &Batch,
-        spans: &[Span],
-        claim: &C,
-        prepared: C::Prepared,
-    ) -> Result<(), Error> {
-        let (mut tx, manifest) = self.begin().await?;
-        let claimed = claim.claim(&mut tx, &batch.envelopes, prepared, &manifest).await?;
-        journal::record(&mut tx, batch).await?;
-        tx.commit().await?;
-
+    fn report<C: Claim>(&self, batch: &Batch, spans: &[Span], claimed: &C::Claimed) {
         spans
             .iter()
             .zip(&batch.envelopes)
-            .for_each(|(span, envelope)| span.outcome(C::outcome(&claimed, envelope), false));
-        claim.committed(&batch.envelopes, claimed);
+            .for_each(|(span, envelope)| span.outcome(C::outcome(claimed, envelope), false));
         if let count @ 1.. = batch.undecodable.len() {
             metrics::counter!("hooklatch_undecodable_total", "consumer" => self.name.clone()).increment(count as u64);
             tracing::warn!(
@@ -135,7 +124,6 @@ impl Consumer {
                 "passed over messages that are not envelopes; see the table `undecodable`"
             );
         }
-        Ok(())
     }
 
     /// One in each envelope's own trace, and then for several envelopes one that links them.
@@ -163,12 +151,5 @@ impl Consumer {
         let batch = (envelopes.len() > 1)
             .then(|| span(None).linked_to(envelopes.iter().map(|envelope| envelope.traceparent.as_str())));
         envelopes.iter().map(|envelope| span(Some(envelope)).child_of(&envelope.traceparent)).chain(batch).collect()
-    }
-
-    /// A process with old rules would give an event a receipt without the action that a new rule wants.
-    async fn begin(&self) -> Result<(Transaction, Manifest), Error> {
-        let mut tx = self.ledger.begin().await?;
-        let manifest = self.manifest(&mut tx).await?;
-        if manifest.rules_hash == self.rules_hash { Ok((tx, manifest)) } else { Err(Error::OtherRules) }
     }
 }

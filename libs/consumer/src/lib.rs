@@ -45,11 +45,6 @@ pub enum Error {
     Ledger(#[from] ledger::Error),
     #[error(transparent)]
     Stream(#[from] stream::Error),
-    #[error(
-        "not claiming: this process has other rules than those that `hooklatch migrate` last recorded. \
-         Restart it with the current configuration, or migrate with this one"
-    )]
-    OtherRules,
     #[error("the configuration would change the keys of past work:\n- {}", .0.join("\n- "))]
     Refused(Vec<String>),
 }

@@ -52,9 +52,8 @@ impl Migration {
         Ok(Self { extent, is_founding })
     }
 
-    /// Migrates the consumer's schema and records its configuration. The caller commits.
+    /// Records the configuration of a consumer whose schema is up to date. The caller commits.
     pub async fn record(&self, consumer: &Consumer) -> Result<Transaction, Error> {
-        consumer.ledger.migrate(&consumer.schemas).await?;
         let mut tx = consumer.ledger.begin().await?;
         let history = manifest::lock(&mut tx).await?;
         refuse(consumer.refusals(&history))?;

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use ledger::{journal, manifest};
+use ledger::{journal, manifest, retention};
 use stream::{Extent, Stream};
 use telemetry::{Condition, Shutdown};
 
@@ -40,19 +40,20 @@ pub(crate) async fn run(
                     .set(retention);
             }
             let _ = in_time(async { claim.export(&mut consumer.ledger.begin().await?).await }).await;
+            let _ = in_time(claim.catch_up(&consumer.ledger)).await;
             tokio::time::sleep(CHECK_STREAM_EVERY).await;
         }
-    };
-    let prune = || async {
-        let mut tx = consumer.ledger.begin().await?;
-        let has_more = claim.prune(&mut tx).await?;
-        tx.commit().await.map(|()| has_more)
     };
     let retention = async {
         loop {
             // Even with much to forget, it leaves the database to the claims most of the time.
-            let has_more = in_time(prune()).await.unwrap_or(false);
-            tokio::time::sleep(if has_more { PRUNE_EVERY / 3000 } else { PRUNE_EVERY }).await;
+            let wait = match in_time(claim.prune(&consumer.ledger)).await {
+                Ok(true) => PRUNE_EVERY / 3000,
+                Ok(false) => PRUNE_EVERY,
+                // The failure is on record in the ledger, if that can be reached at all.
+                Err(_) => PRUNE_EVERY / 10,
+            };
+            tokio::time::sleep(wait).await;
         }
     };
     shutdown.run_until_cancelled(async { tokio::join!(ledger, losses, retention) }).await;
@@ -86,8 +87,11 @@ impl Consumer {
             journal::add_gap(&mut tx, gap).await?;
         }
         let open = journal::open_gaps(&mut tx).await?;
+        let is_pruning_failing = retention::failure(&mut tx).await?.is_some();
         tx.commit().await?;
 
+        metrics::gauge!("hooklatch_pruning_failing", "consumer" => self.name.clone())
+            .set(f64::from(is_pruning_failing));
         metrics::gauge!("hooklatch_gaps", "consumer" => self.name.clone()).set(open as f64);
         for gap in found {
             let (after, before) = (gap.after.to_string(), gap.before.to_string());

@@ -6,25 +6,23 @@ use std::{
     },
 };
 
-use envelope::Key;
-use ledger::{
-    Ledger,
-    effect::{Action, Lead, Outcome, actions},
-};
+use envelope::{EffectKey, EventKey, LeaseId, ResourceKey};
+use machine::{Action, Command, Leased, Outcome};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tracing::Span;
-use uuid::Uuid;
+
+use crate::runtime::Runtime;
 
 /// One try of an action.
 #[derive(Clone)]
 pub struct Attempt<Input> {
     pub input: Input,
     /// The effect key. It is the same on every attempt, so it serves as the destination's idempotency key.
-    pub key: Key,
-    pub event_key: Key,
+    pub key: EffectKey,
+    pub event_key: EventKey,
     /// A stable ID for the resource, if the action names one.
-    pub resource: Option<Key>,
+    pub resource: Option<ResourceKey>,
     /// The parts of the resource for which this action has the newest values. It must leave the others alone.
     pub parts: Vec<String>,
     /// The newest value of each part, if the action asked to [keep](crate::Action::keep) them.
@@ -35,14 +33,14 @@ pub struct Attempt<Input> {
     pub number: u32,
     pub(crate) lease: Option<Lease>,
     /// The effect key, which `key` differs from once a person has had the action done again.
-    pub(crate) action: Key,
+    pub(crate) action: EffectKey,
     pub(crate) span: Span,
 }
 
 #[derive(Clone)]
 pub(crate) struct Lease {
-    pub ledger: Ledger,
-    pub token: Uuid,
+    pub runtime: Arc<Runtime>,
+    pub id: LeaseId,
     pub sending: Arc<AtomicBool>,
 }
 
@@ -51,12 +49,8 @@ impl<Input> Attempt<Input> {
     /// On an error, send nothing and give that outcome.
     pub async fn point_of_no_return(&self) -> Result<(), Outcome> {
         let Some(lease) = self.lease.as_ref().filter(|lease| !lease.sending.load(SeqCst)) else { return Ok(()) };
-        let mark = async {
-            let mut tx = lease.ledger.begin().await?;
-            let is_held = actions::mark_sending(&mut tx, self.action, lease.token).await?;
-            tx.commit().await.map(|()| is_held)
-        };
-        match consumer::in_time(mark).await {
+        let mark = lease.runtime.transact(vec![Command::MarkSending(self.action, lease.id)]);
+        match consumer::in_time(mark).await.map(|answers| answers.iter().all(Result::is_ok)) {
             Ok(true) => {
                 lease.sending.store(true, SeqCst);
                 Ok(())
@@ -68,22 +62,22 @@ impl<Input> Attempt<Input> {
 }
 
 /// With its input still as JSON, which is how the runtime handles every effect alike.
-pub(crate) type Raw = Attempt<String>;
+pub(crate) type Raw = Attempt<Arc<str>>;
 
 impl Raw {
-    pub(crate) fn of(action: &Action, Lead { parts, values }: Lead, lease: Option<Lease>, span: Span) -> Self {
-        let input = action.content.input.clone().unwrap_or_default();
+    /// `action` has just been leased.
+    pub(crate) fn of(action: &Action, leased: Leased, input: Arc<str>, lease: Option<Lease>, span: Span) -> Self {
         Self {
             input,
             key: action.attempt_key(),
-            action: action.key,
+            action: action.key(),
             span,
-            event_key: action.event_key,
-            resource: action.resource,
-            parts,
-            kept: values,
-            in_doubt: action.in_doubt,
-            number: action.attempts + 1,
+            event_key: action.origin().event.key,
+            resource: action.origin().resource,
+            parts: leased.parts,
+            kept: leased.kept,
+            in_doubt: action.is_in_doubt(),
+            number: action.tally().attempts + 1,
             lease,
         }
     }

@@ -1,6 +1,6 @@
 //! An effect as configured, with its types put away, so that a program can hold several kinds in one list.
 
-use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use anyhow::Context;
 use config::{Named, Section};
@@ -8,18 +8,19 @@ use consumer::{Consumer, Migration, Shared};
 use envelope::{Key, KeyBuilder};
 use ledger::{
     Schema,
-    effect::Guarantee,
     names::{Entry, Kind, Names},
 };
+use machine::{Guarantee, Policy};
 use providers::{Source, Sources};
 use stream::Stream;
 use telemetry::Process;
 
 use crate::{
-    Effect, Remote, Rule, Transactional,
+    Effect, Handler, Remote, Rule, Transactional,
+    handler::Handled,
     planner::{Plan, Planner},
     runtime::{self, Destination},
-    settings::{Calls, Retries},
+    settings::{self, Calls},
 };
 
 /// What an effect is configured from.
@@ -40,7 +41,7 @@ impl<'a> Setup<'a> {
 pub struct Definition {
     pub name: Named,
     pub(crate) planner: Arc<dyn Plan>,
-    pub(crate) retries: Retries,
+    pub(crate) policy: Policy,
     pub(crate) retention: ledger::Retention,
     pub(crate) destination: Destination,
     /// The sources that may be asked to settle a tie.
@@ -48,29 +49,35 @@ pub struct Definition {
     database: ledger::Settings,
     has_own_database: bool,
     schema: Option<Schema>,
-    rules_hash: Key,
+    pub(crate) rules_hash: Key,
     names: Names,
-    sources: Vec<String>,
+    /// Those that it has rules for, by their names in keys.
+    pub(crate) sources: BTreeMap<String, Arc<Source>>,
 }
 
 impl Definition {
     pub fn transactional<E: Transactional>(setup: &Setup) -> Option<Self> {
-        let retries = Retries::read(setup.section, Guarantee::UPSERT);
+        let policy = settings::policy(setup.section, Guarantee::UPSERT);
         let destination = E::configure(setup).map(|effect| Destination::Transactional(Arc::new(effect)));
-        Self::new::<E>(setup, retries, destination, E::SCHEMA)
+        Self::new::<E>(setup, policy, destination, E::SCHEMA)
+    }
+
+    pub fn handler<H: Handler>(setup: &Setup) -> Option<Self> {
+        Self::remote::<Handled<H>>(setup)
     }
 
     pub fn remote<E: Remote>(setup: &Setup) -> Option<Self> {
         let effect = E::configure(setup);
+        let own_keys = setup.section.asked();
         // Without an effect there is a fault already, and this stand-in keeps `dedupe_window` from adding one.
-        let retries = Retries::read(setup.section, effect.as_ref().map_or(Guarantee::KEYED, E::guarantee));
-        let calls = Box::new(Calls::read::<E>(setup.section));
-        Self::new::<E>(setup, retries, effect.map(|effect| Destination::Remote(Arc::new(effect), calls)), None)
+        let mut policy = settings::policy(setup.section, effect.as_ref().map_or(Guarantee::KEYED, E::guarantee));
+        let calls = Box::new(Calls::read::<E>(setup.section, &own_keys, &mut policy));
+        Self::new::<E>(setup, policy, effect.map(|effect| Destination::Remote(Arc::new(effect), calls)), None)
     }
 
     fn new<E: Effect>(
         setup: &Setup,
-        retries: Retries,
+        policy: Policy,
         destination: Option<Destination>,
         schema: Option<Schema>,
     ) -> Option<Self> {
@@ -105,7 +112,11 @@ impl Definition {
         };
         Some(Self {
             name: name.clone(),
-            retries,
+            policy: Policy {
+                history: retention.history,
+                revisions: rules.iter().map(|rule| rule.revision.clone()).collect(),
+                ..policy
+            },
             retention,
             destination: destination?,
             readable: Vec::from_iter(rules.iter().filter(is_readable).map(|rule| rule.source.clone())),
@@ -114,7 +125,7 @@ impl Definition {
             schema,
             rules_hash: rules.iter().fold(KeyBuilder::new("rules"), hash).finish(),
             names,
-            sources: Vec::from_iter(BTreeSet::from_iter(rules.iter().map(|rule| rule.source.scope.source.clone()))),
+            sources: rules.iter().map(|rule| (rule.source.scope.source.clone(), rule.source.clone())).collect(),
             planner: Arc::new(Planner::<E> { effect: name.key.clone(), rules, max_age }),
         })
     }
@@ -134,7 +145,7 @@ impl Definition {
             schemas: [Schema::JOURNAL, Schema::EFFECT].into_iter().chain(self.schema).collect(),
             rules_hash: self.rules_hash,
             names: self.names.clone(),
-            sources: self.sources.clone(),
+            sources: self.sources.keys().cloned().collect(),
         })
     }
 

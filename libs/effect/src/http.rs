@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use ledger::effect::Outcome;
+use machine::Outcome;
 pub use providers::{Headers, parse_url};
 use reqwest::redirect::Policy;
 pub use reqwest::{self, Client, RequestBuilder, StatusCode, Url};
@@ -100,11 +100,13 @@ impl Answer {
         match self.status.as_u16() {
             200..300 => Outcome::done(),
             // Servers also answer so after they have handled a POST.
-            302 | 303 => Outcome::Unknown(self.describe()),
+            302 | 303 => Outcome::Inconclusive(self.describe()),
             300..400 | 401 | 407 | 410 | 429 => self.pause(),
             // A 403 or 404 may be about this action or about all. If all, the runtime pauses.
             403 | 404 | 405 | 408 | 423 | 425 | 501 | 503 => self.retry(),
             400..=499 => Outcome::Rejected(self.describe()),
+            500 => Outcome::Inconclusive(self.describe()),
+            // A gateway gives these while the server behind it may still be at work.
             _ => Outcome::Unknown(self.describe()),
         }
     }

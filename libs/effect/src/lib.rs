@@ -1,12 +1,14 @@
 //! The SDK for effects. The built-in ones use nothing else.
 //!
-//! An effect says how an event becomes actions ([`Effect::plan`]) and how an action is carried out: in the ledger's
-//! own database ([`Transactional`]) or anywhere else ([`Remote`]). Claims, order, leases, retries and pauses are the
-//! runtime's business.
+//! The quickest way to write one is a [`Handler`], which has one method. For more control, an effect says how an event
+//! becomes actions ([`Effect::plan`]) and how an action is carried out: in the ledger's own database ([`Transactional`])
+//! or anywhere else ([`Remote`]). Claims, order, leases, retries and pauses are the runtime's business.
 
 mod attempt;
 mod definition;
+mod handler;
 pub mod http;
+mod import;
 mod plan;
 mod planner;
 pub mod program;
@@ -21,15 +23,19 @@ use serde::{Serialize, de::DeserializeOwned};
 pub use attempt::Attempt;
 pub use config::{self, Section};
 pub use definition::{Definition, Setup};
+pub use envelope::{EffectKey, EventKey, ResourceKey};
+pub use handler::Handler;
+pub use import::Import;
 pub use ledger::{
     Ledger, Schema, Time, Transaction, clean, clean_json, column,
-    effect::{Done, Guarantee, Outcome},
+    effect::requests::{Counts, Erasure, ImportRow},
 };
+pub use machine::{Done, Guarantee, Outcome};
 pub use plan::{Action, Event, PlanError};
 pub use rule::Rule;
 pub use rules::{self, Escape, Expression, Template};
 pub use telemetry::{self, Process};
-pub use {anyhow, jiff, json, providers, serde_json, sqlx};
+pub use {anyhow, jiff, json, providers, schemars, serde, serde_json, sqlx};
 
 pub trait Effect: Sized + Send + Sync + 'static {
     /// The effect's own keys in one rule.
@@ -79,6 +85,17 @@ pub trait Transactional: Effect {
         attempts: &[Attempt<Self::Input>],
     ) -> impl Future<Output = Result<Vec<Outcome>, sqlx::Error>> + Send;
 
+    /// Removes what the effect's own tables have about a person, and says how many rows of each kind that was. A dry run
+    /// is rolled back. If it fails it is tried again, so it must do no harm the second time.
+    fn erase(&self, _tx: &mut Transaction, _erasure: &Erasure) -> impl Future<Output = anyhow::Result<Counts>> + Send {
+        async { Ok(Counts::new()) }
+    }
+
+    /// Loads the rows of a `hooklatch import` that names no rule, and gives how many were new.
+    fn import(&self, _tx: &mut Transaction, _import: &Import) -> impl Future<Output = anyhow::Result<u64>> + Send {
+        async { anyhow::bail!(import::REFUSAL) }
+    }
+
     /// Starts an API of the effect's own, if it has one, and gives its address.
     fn serve(&self, _ledger: &Ledger, _process: &mut Process) -> anyhow::Result<Option<std::net::SocketAddr>> {
         Ok(None)
@@ -96,6 +113,9 @@ pub trait Remote: Effect {
     const INTERVAL: Option<Duration> = None;
     /// The most attempts that [`Remote::apply_batch`] takes at once.
     const BATCH: usize = 1;
+    /// The effect's keys that say which destination it is. After one has changed, an attempt in doubt is not made again, as
+    /// the new destination does not know its idempotency key. By default they are all that [`Effect::configure`] reads.
+    const DESTINATION_KEYS: Option<&[&str]> = None;
 
     fn guarantee(&self) -> Guarantee;
 
@@ -110,5 +130,11 @@ pub trait Remote: Effect {
         attempts: &[Attempt<Self::Input>],
     ) -> impl Future<Output = Vec<Outcome>> + Send {
         futures_util::future::join_all(attempts.iter().map(|attempt| Self::apply(client, attempt)))
+    }
+
+    /// Removes a person at the destination, and says how many things of each kind that was. It is not called for a dry run.
+    /// If it fails it is tried again, so it must do no harm the second time.
+    fn erase(_client: &Self::Client, _erasure: &Erasure) -> impl Future<Output = anyhow::Result<Counts>> + Send {
+        async { Ok(Counts::new()) }
     }
 }

@@ -90,6 +90,10 @@ impl<Own> Rule<Own> {
         })
     }
 
+    pub(crate) fn identity(&self) -> machine::Rule {
+        machine::Rule { name: self.name.name.clone(), version: self.version, revision: self.revision.clone() }
+    }
+
     pub(crate) fn entry(&self) -> Entry {
         let once_per = self.once_per.as_ref().map_or_else(|| "event.id".to_owned(), Expression::normalized);
         let fact = |glob| (format!("{} {glob}", self.source.scope.source), once_per.clone());

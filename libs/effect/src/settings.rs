@@ -1,50 +1,53 @@
+//! The keys that every effect has, and those that every remote effect has.
+
 use std::{num::NonZeroU32, time::Duration};
 
-use backon::{BackoffBuilder, ExponentialBuilder};
-use config::{Rate, Section};
-use jiff::Timestamp;
-use ledger::effect::{Guarantee, Policy};
+use config::{Identity, Period, Rate, Section};
+use machine::{Guarantee, Policy};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
 use crate::{Remote, runtime::lookup};
 
-const HOUR: Duration = Duration::from_secs(3600);
-
-/// How an effect retries.
-#[derive(Clone, Copy)]
-pub(crate) struct Retries {
-    pub policy: Policy,
-    pub first_delay: Duration,
+#[derive(Default, Deserialize, JsonSchema)]
+struct RetryKeys {
+    /// The first wait after a failure.
+    retry_delay: Option<Period>,
+    /// After this, a failing action is a dead letter.
+    retry_for: Option<Period>,
+    /// How long after the first attempt the destination remembers an idempotency key.
+    dedupe_window: Option<Period>,
 }
 
-impl Retries {
-    pub fn read(section: &Section, mut guarantee: Guarantee) -> Self {
-        let window = section.optional("dedupe_window");
-        if let Guarantee::Repeatable { window: Some(default) } = &mut guarantee {
-            *default = window.unwrap_or(*default);
-        } else if window.is_some() {
-            section.fault("dedupe_window", "this destination does not deduplicate by key", "remove it");
-        }
-        Self {
-            policy: Policy { guarantee, retry_for: section.optional("retry_for").unwrap_or(72 * HOUR) },
-            first_delay: section.optional("retry_delay").unwrap_or(Duration::from_secs(1)),
-        }
-    }
+#[derive(Default, Deserialize, JsonSchema)]
+struct CallKeys {
+    /// Calls at once, for each process.
+    concurrency: Option<NonZeroU32>,
+    /// Calls per time, for each process.
+    rate: Option<Rate>,
+    /// The limit for one attempt.
+    timeout: Option<Period>,
+    /// How long until the attempts of a worker that has died are closed.
+    lease: Option<Period>,
+    /// How long an attempt that got no answer might still land.
+    settle_time: Option<Period>,
+}
 
-    /// The wait after `failures` earlier failures: it doubles up to `cap`, and jitter adds up to as much again.
-    pub fn delay(&self, failures: u32, cap: Duration) -> Duration {
-        let delays =
-            ExponentialBuilder::new().with_min_delay(self.first_delay).with_max_delay(cap.max(self.first_delay));
-        delays.with_jitter().without_max_times().build().nth(failures.min(32) as usize).unwrap_or(cap)
-    }
+fn or(time: Option<Period>, usual: Duration) -> Duration {
+    time.map_or(usual, |time| time.0)
+}
 
-    /// When to ask again about something that has been open `since` then: ever less often, down to hourly.
-    pub fn recheck(&self, since: Timestamp, now: Timestamp) -> Timestamp {
-        now + (now.duration_since(since).unsigned_abs() / 2).min(HOUR).max(self.first_delay)
+pub(crate) fn policy(section: &Section, mut guarantee: Guarantee) -> Policy {
+    let (keys, mut policy) = (section.read::<RetryKeys>().unwrap_or_default(), Policy::default());
+    if let Guarantee::Repeatable { window: Some(window) } = &mut guarantee {
+        *window = or(keys.dedupe_window, *window);
+    } else if keys.dedupe_window.is_some() {
+        section.fault("dedupe_window", "this destination does not deduplicate by key", "remove it");
     }
-
-    pub fn backoff(&self, failures: u32) -> Duration {
-        self.delay(failures, HOUR / 2)
-    }
+    policy.terms.guarantee = guarantee;
+    policy.retry_delay = or(keys.retry_delay, policy.retry_delay);
+    policy.retry_for = or(keys.retry_for, policy.retry_for);
+    policy
 }
 
 /// How one process calls a remote destination.
@@ -54,26 +57,28 @@ pub(crate) struct Calls {
     pub batch: usize,
     pub rate: Option<Rate>,
     pub timeout: Duration,
-    pub lease: Duration,
-    /// How long after its timeout an attempt might still land.
-    pub settle_time: Duration,
     pub lookup: Option<lookup::Settings>,
+    pub destination: Identity,
 }
 
 impl Calls {
-    pub fn read<E: Remote>(section: &Section) -> Self {
-        let lease = section.optional("lease").unwrap_or(Duration::from_secs(30));
-        if lease < Duration::from_secs(1) {
+    /// `asked` are the keys that had been read when the effect had read its own. What the machine needs goes into `policy`.
+    pub fn read<E: Remote>(section: &Section, asked: &[String], policy: &mut Policy) -> Self {
+        let (keys, lookup) = (section.read::<CallKeys>().unwrap_or_default(), lookup::Settings::read(section));
+        policy.lease = or(keys.lease, policy.lease);
+        policy.settle_time = or(keys.settle_time, policy.settle_time);
+        policy.lookup_for = lookup.as_ref().and_then(|lookup| lookup.lasts).unwrap_or(policy.lookup_for);
+        if policy.lease < Duration::from_secs(1) {
             section.fault("lease", "a healthy worker could lose so short a lease", "write \"1s\" or more");
         }
+        let own = asked.iter().map(String::as_str).filter(|key| !["kind", "was", "database", "rules"].contains(key));
         Self {
-            concurrency: section.optional("concurrency").map_or(8, NonZeroU32::get) as usize,
+            concurrency: keys.concurrency.map_or(8, NonZeroU32::get) as usize,
             batch: E::BATCH.max(1),
-            rate: section.optional("rate").or(E::INTERVAL.map(|interval| Rate { interval })),
-            timeout: section.optional("timeout").unwrap_or(E::TIMEOUT),
-            settle_time: section.optional("settle_time").unwrap_or(HOUR / 12),
-            lookup: lookup::Settings::read(section),
-            lease,
+            rate: keys.rate.or(E::INTERVAL.map(|interval| Rate { interval })),
+            timeout: or(keys.timeout, E::TIMEOUT),
+            destination: section.identity(E::DESTINATION_KEYS.map_or_else(|| own.collect(), <[_]>::to_vec)),
+            lookup,
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use ring::digest::{Context, SHA256};
 
+use crate::{EffectKey, EventKey, ResourceKey, SubjectKey};
+
 /// The first 128 bits of a SHA-256. As a UUID it is PostgreSQL's cheapest index entry of that width.
 pub type Key = uuid::Uuid;
 
@@ -37,30 +39,30 @@ pub struct Scope {
 }
 
 impl Scope {
-    pub fn event_key(&self, account: &str, event_id: &str) -> Key {
-        self.begin("event").part(&self.source).part(account).part(event_id).finish()
+    pub fn event_key(&self, account: &str, event_id: &str) -> EventKey {
+        self.begin("event").part(&self.source).part(account).part(event_id).finish().into()
     }
 
     /// Leaves the source out, so that two sources of one tenant share their actions.
-    pub fn effect_key(&self, account: &str, effect: &str, rule: (&str, u32), once_per: &str, item: &str) -> Key {
+    pub fn effect_key(&self, account: &str, effect: &str, rule: (&str, u32), once_per: &str, item: &str) -> EffectKey {
         let (rule, version) = rule;
         let rule = self.begin("action").part(account).part(effect).part(rule).part(version.to_be_bytes());
-        rule.part(once_per).part(item).finish()
+        rule.part(once_per).part(item).finish().into()
     }
 
     /// Leaves the rule out too, so that all of an effect's rules order their work on a resource together.
-    pub fn resource_key(&self, account: &str, effect: &str, resource: &str) -> Key {
+    pub fn resource_key(&self, account: &str, effect: &str, resource: &str) -> ResourceKey {
         let tenant = KeyBuilder::new("resource").part(&self.environment).part(&self.tenant);
-        tenant.part(account).part(effect).part(resource).finish()
+        tenant.part(account).part(effect).part(resource).finish().into()
     }
 
     /// For a resource that all tenants and accounts write to.
-    pub fn shared_resource_key(&self, effect: &str, resource: &str) -> Key {
-        KeyBuilder::new("shared resource").part(&self.environment).part(effect).part(resource).finish()
+    pub fn shared_resource_key(&self, effect: &str, resource: &str) -> ResourceKey {
+        KeyBuilder::new("shared resource").part(&self.environment).part(effect).part(resource).finish().into()
     }
 
-    pub fn subject_key(&self, subject: &str) -> Key {
-        self.begin("subject").part(subject).finish()
+    pub fn subject_key(&self, subject: &str) -> SubjectKey {
+        self.begin("subject").part(subject).finish().into()
     }
 
     fn begin(&self, purpose: &str) -> KeyBuilder {

@@ -3,6 +3,7 @@
 mod batch;
 mod body;
 mod bundle;
+mod ids;
 mod key;
 
 use std::fmt;
@@ -13,6 +14,7 @@ use uuid::Uuid;
 pub use batch::{Batch, Position, Span, Undecodable};
 pub use body::MAX_BODY;
 pub use bytes::Bytes;
+pub use ids::{DecisionId, DeliveryId, EffectKey, EventKey, LeaseId, ReplayId, ResourceKey, SubjectKey};
 pub use key::{Key, KeyBuilder, Scope};
 pub use prost::Message;
 pub use wire::{Bundle, Compression, Envelope, Origin, Reach, Replay};
@@ -50,13 +52,13 @@ impl Envelope {
         self.received_at = nanoseconds(now).unwrap_or_default();
     }
 
-    pub fn delivery(&self) -> Uuid {
-        Uuid::from_slice(&self.delivery_id).unwrap_or_default()
+    pub fn delivery(&self) -> DeliveryId {
+        Uuid::from_slice(&self.delivery_id).unwrap_or_default().into()
     }
 
     /// The event key, unless the envelope is marked for quarantine.
-    pub fn key(&self) -> Option<Key> {
-        Key::from_slice(&self.event_key).ok().filter(|_| self.quarantine_reason.is_empty())
+    pub fn key(&self) -> Option<EventKey> {
+        Key::from_slice(&self.event_key).ok().filter(|_| self.quarantine_reason.is_empty()).map(EventKey::from)
     }
 
     /// The event's ID, in a form that no other event of its source and account has.
@@ -64,8 +66,8 @@ impl Envelope {
         if self.qualified_id.is_empty() { &self.event_id } else { &self.qualified_id }
     }
 
-    pub fn subject(&self) -> Option<Key> {
-        Key::from_slice(&self.subject_key).ok()
+    pub fn subject(&self) -> Option<SubjectKey> {
+        Key::from_slice(&self.subject_key).ok().map(SubjectKey::from)
     }
 
     pub fn fingerprint(&self) -> Key {

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use envelope::{Batch, KeyBuilder, Span};
+use envelope::{Batch, KeyBuilder, Span, Undecodable};
 use jiff::Timestamp;
 
-use crate::{Error, Time, Transaction, column, values::brief};
+use crate::{Error, Statement, Time, Transaction, column, values::brief};
 
 /// Messages that a consumer will never get.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,35 +18,37 @@ pub struct Gap {
 }
 
 /// Records that every message of the batch is handled.
-pub async fn record(tx: &mut Transaction, batch: &Batch) -> Result<(), Error> {
-    add_spans(tx, &batch.stream_id, &batch.spans).await?;
-    for message in &batch.undecodable {
-        let position = message.position;
+pub fn record(write: &mut Statement, batch: &Batch) {
+    write_spans(write, &batch.stream_id, &batch.spans);
+    let key = |Undecodable { position, bytes, .. }: &Undecodable| {
         let key = KeyBuilder::new("undecodable").part(&batch.stream_id).part(position.partition.to_be_bytes());
-        tx.query("insert into {schema}.undecodable values ($1, $2, $3, $4, $5, $6) on conflict do nothing")
-            .bind(key.part(position.offset.to_be_bytes()).part(&message.bytes).finish())
-            .bind(position.partition)
-            .bind(position.offset)
-            .bind(Time(position.stored_at))
-            .bind(brief(&message.reason))
-            .bind(&message.bytes[..])
-            .execute(&mut **tx)
-            .await?;
-    }
-    Ok(())
+        key.part(position.offset.to_be_bytes()).part(bytes).finish()
+    };
+    (write.rows(&batch.undecodable))
+        .column("key", key)
+        .column("partition", |message| message.position.partition)
+        .column("\"offset\"", |message| message.position.offset)
+        .column("stored_at", |message| Time(message.position.stored_at))
+        .column("reason", |message| brief(&message.reason))
+        .column("bytes", |message| &message.bytes[..])
+        .insert_or("undecodable", "on conflict do nothing");
 }
 
 pub async fn add_spans(tx: &mut Transaction, stream_id: &str, spans: &[Span]) -> Result<(), Error> {
-    tx.query("insert into {schema}.positions select $1, * from unnest($2, $3, $4, $5, $6)")
-        .bind(stream_id)
-        .bind(column(spans, |span| span.partition))
-        .bind(column(spans, |span| span.first))
-        .bind(column(spans, |span| span.last))
-        .bind(column(spans, |span| Time(span.first_at)))
-        .bind(column(spans, |span| Time(span.last_at)))
-        .execute(&mut **tx)
-        .await?;
-    Ok(())
+    let mut write = Statement::default();
+    write_spans(&mut write, stream_id, spans);
+    write.fetch(tx).await.map(drop)
+}
+
+fn write_spans(write: &mut Statement, stream_id: &str, spans: &[Span]) {
+    (write.rows(spans))
+        .column("first", |span| span.first)
+        .column("last", |span| span.last)
+        .column("stream_id", |_| stream_id)
+        .column("partition", |span| span.partition)
+        .column("first_at", |span| Time(span.first_at))
+        .column("last_at", |span| Time(span.last_at))
+        .insert_into("positions");
 }
 
 /// Takes the recorded spans out, each with its stream's ID, for the caller to put back merged.
@@ -80,34 +82,36 @@ pub async fn open_gaps(tx: &mut Transaction) -> Result<i64, Error> {
     Ok(tx.query_scalar("select count(*) from {schema}.gaps where closed_at is null").fetch_one(&mut **tx).await?)
 }
 
-/// What to add to the overview's counts: by minute, source and what happened, how often and when last.
-pub struct Counts<'a>(BTreeMap<(i64, &'a str, &'static str), (i64, Timestamp)>);
+/// What to add to the overview's counts, by minute, source and what happened.
+#[derive(Default)]
+pub(crate) struct Counts<'a>(BTreeMap<(i64, &'a str, &'static str), Count>);
 
-impl<'a> FromIterator<(Timestamp, &'a str, &'static str)> for Counts<'a> {
-    fn from_iter<I: IntoIterator<Item = (Timestamp, &'a str, &'static str)>>(happenings: I) -> Self {
-        let mut counts = BTreeMap::new();
-        for (at, source, what) in happenings {
-            let (count, last_at) = counts.entry((at.as_second().div_euclid(60), source, what)).or_insert((0, at));
-            (*count, *last_at) = (*count + 1, at.max(*last_at));
-        }
-        Self(counts)
-    }
+struct Count {
+    count: i64,
+    last_at: Timestamp,
+    last_pushed_at: Option<Timestamp>,
 }
 
-impl Counts<'_> {
-    pub async fn add(&self, tx: &mut Transaction) -> Result<(), Error> {
+impl<'a> Counts<'a> {
+    /// `is_pushed` says that it is a new event that shows its source to be alive.
+    pub fn add(&mut self, at: Timestamp, source: &'a str, what: &'static str, is_pushed: bool) {
+        let first = Count { count: 0, last_at: at, last_pushed_at: None };
+        let count = self.0.entry((at.as_second().div_euclid(60), source, what)).or_insert(first);
+        (count.count, count.last_at) = (count.count + 1, count.last_at.max(at));
+        count.last_pushed_at = count.last_pushed_at.max(is_pushed.then_some(at));
+    }
+
+    pub fn write(&self, write: &mut Statement) {
         let rows = Vec::from_iter(&self.0);
         if !rows.is_empty() {
-            tx.query(include_str!("../sql/counts_add.sql"))
+            (write.with(include_str!("../sql/counts_add.sql")))
                 .bind(column(&rows, |((minute, ..), _)| Time(Timestamp::from_second(minute * 60).unwrap_or_default())))
                 .bind(column(&rows, |((_, source, _), _)| crate::clean(source)))
                 .bind(column(&rows, |((.., what), _)| *what))
-                .bind(column(&rows, |(_, (count, _))| *count))
-                .bind(column(&rows, |(_, (_, last_at))| Time(*last_at)))
-                .execute(&mut **tx)
-                .await?;
+                .bind(column(&rows, |(_, count)| count.count))
+                .bind(column(&rows, |(_, count)| Time(count.last_at)))
+                .bind(column(&rows, |(_, count)| count.last_pushed_at.map(Time)));
         }
-        Ok(())
     }
 }
 

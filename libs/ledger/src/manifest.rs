@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use envelope::Key;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use sqlx::types::Json;
+use sqlx::{Row, postgres::PgRow, types::Json};
 
-use crate::{Error, Ledger, Transaction, names::Entry};
+use crate::{Error, Ledger, Statement, Transaction, names::Entry};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -19,49 +19,79 @@ pub struct Manifest {
     pub schemas: BTreeMap<String, usize>,
 }
 
+/// The format of the ledgers that this program reads and writes.
+const FORMAT: i32 = 2;
+
 /// The manifest in force. It cannot change until the transaction ends, as [`record`] needs the table to itself.
 pub async fn current(tx: &mut Transaction) -> Result<Manifest, Error> {
-    let query = tx.query_as::<(Json<Manifest>, String)>(
-        "select manifest, current_setting('synchronous_commit') from {schema}.manifests order by number desc limit 1",
-    );
-    match query.fetch_optional(&mut **tx).await? {
-        None => Err(Error::NotMigrated),
-        Some((_, commit)) if commit == "off" => {
-            // A connection keeps the role's settings from when it was made, so this one would outlast their mending.
-            tx.discard_connection().await;
-            Err(Error::Asynchronous)
-        }
-        Some((manifest, _)) => Ok(manifest.0),
-    }
+    let mut read = Statement::default();
+    select(&mut read);
+    read.select("(select manifest from in_force) as manifest");
+    let row = read.fetch(tx).await?;
+    check(tx, &row, None).await?;
+    Ok(row.try_get::<Json<Manifest>, _>("manifest")?.0)
 }
 
-/// Every manifest, oldest first. A ledger that does not exist yet has none.
-pub async fn history(ledger: &Ledger) -> Result<Vec<Manifest>, Error> {
-    match read_history(&mut ledger.begin().await?).await {
-        Err(Error::NotMigrated) => Ok(Vec::new()),
-        history => history,
-    }
+/// Adds what [`check`] needs to a transaction's first statement.
+pub(crate) fn select(read: &mut Statement) {
+    read.with(
+        "in_force as (select format, rules_hash, manifest from {schema}.manifest_history order by number desc limit 1)",
+    );
+    read.select(
+        "(select format from in_force), (select rules_hash from in_force), current_setting('synchronous_commit')",
+    );
 }
+
+/// Whether this process may use the ledger. One that has planned with other rules than those on record would give an event
+/// a receipt without the action that a new rule wants.
+pub(crate) async fn check(tx: &mut Transaction, row: &PgRow, rules_hash: Option<Key>) -> Result<(), Error> {
+    match row.try_get::<Option<i32>, _>("format")? {
+        Some(FORMAT) => {}
+        Some(format) if format > FORMAT => return Err(Error::TooNew(format)),
+        _ => return Err(Error::NotMigrated),
+    }
+    if row.try_get::<&str, _>("current_setting")? == "off" {
+        // A connection keeps the role's settings from when it was made, so this one would outlast their mending.
+        tx.discard_connection().await;
+        return Err(Error::Asynchronous);
+    }
+    let on_record: Key = row.try_get("rules_hash")?;
+    if rules_hash.is_none_or(|hash| hash == on_record) { Ok(()) } else { Err(Error::OtherRules) }
+}
+
+/// Every manifest, oldest first, also of a ledger that has yet to be upgraded. One that does not exist has none.
+pub async fn history(ledger: &Ledger) -> Result<Vec<Manifest>, Error> {
+    for sql in [HISTORY, "select manifest, 1 from {schema}.manifests order by number"] {
+        match read_history(&mut ledger.begin().await?, sql).await {
+            Err(Error::NotMigrated) => {}
+            history => return history,
+        }
+    }
+    Ok(Vec::new())
+}
+
+const HISTORY: &str = "select manifest, format from {schema}.manifest_history order by number";
 
 /// The history, once the claims in flight have ended. No new one starts until the transaction ends.
 pub async fn lock(tx: &mut Transaction) -> Result<Vec<Manifest>, Error> {
-    tx.query("lock table {schema}.manifests in access exclusive mode").execute(&mut **tx).await?;
-    read_history(tx).await
+    tx.query("lock table {schema}.manifest_history in access exclusive mode").execute(&mut **tx).await?;
+    read_history(tx, HISTORY).await
 }
 
 pub async fn record(tx: &mut Transaction, manifest: &Manifest) -> Result<(), Error> {
-    let query = tx.query("insert into {schema}.manifests (rules_hash, manifest) values ($1, $2)");
-    query.bind(manifest.rules_hash).bind(Json(manifest)).execute(&mut **tx).await?;
+    let query = tx.query("insert into {schema}.manifest_history (rules_hash, manifest, format) values ($1, $2, $3)");
+    query.bind(manifest.rules_hash).bind(Json(manifest)).bind(FORMAT).execute(&mut **tx).await?;
     Ok(())
 }
 
-async fn read_history(tx: &mut Transaction) -> Result<Vec<Manifest>, Error> {
-    let query = tx.query_scalar::<Json<Manifest>>("select manifest from {schema}.manifests order by number");
-    Ok(query.fetch_all(&mut **tx).await?.into_iter().map(|manifest| manifest.0).collect())
+async fn read_history(tx: &mut Transaction, sql: &'static str) -> Result<Vec<Manifest>, Error> {
+    let read = |(Json(manifest), format)| if format > FORMAT { Err(Error::TooNew(format)) } else { Ok(manifest) };
+    tx.query_as::<(Json<Manifest>, i32)>(sql).fetch_all(&mut **tx).await?.into_iter().map(read).collect()
 }
 
 /// When the ledger was made.
 pub async fn began(tx: &mut Transaction) -> Result<Timestamp, Error> {
-    let query = tx.query_scalar::<crate::Time>("select migrated_at from {schema}.manifests order by number limit 1");
+    let query =
+        tx.query_scalar::<crate::Time>("select migrated_at from {schema}.manifest_history order by number limit 1");
     Ok(query.fetch_optional(&mut **tx).await?.ok_or(Error::NotMigrated)?.0)
 }

@@ -6,7 +6,7 @@ use sqlx::{
     postgres::{PgConnectOptions, PgPoolOptions},
 };
 
-use crate::Ledger;
+use crate::{Ledger, connection::PATIENCE};
 
 const JUST_TRIED: Duration = Duration::from_millis(50);
 
@@ -72,14 +72,14 @@ impl Settings {
         // PgBouncer refuses `extra_float_digits`.
         let options =
             self.url.resolve()?.application_name(&schema).extra_float_digits(None).disable_statement_logging();
-        let pool = PgPoolOptions::new().max_connections(self.connections).acquire_timeout(Duration::from_secs(3));
+        let pool = PgPoolOptions::new().max_connections(self.connections).acquire_timeout(PATIENCE);
         // A connection is tried as it comes back, so one that is taken again at once need not be.
         let pool = pool.test_before_acquire(false).before_acquire(|connection, usage| {
             Box::pin(async move {
                 if usage.idle_for < JUST_TRIED { Ok(true) } else { connection.ping().await.map(|()| true) }
             })
         });
-        Ok(Ledger { pool: pool.connect_lazy_with(options), schema: schema.into() })
+        Ok(Ledger::new(pool.connect_lazy_with(options), &schema))
     }
 }
 

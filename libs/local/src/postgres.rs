@@ -1,4 +1,5 @@
 use std::{
+    collections::HashMap,
     fs,
     os::unix::fs::{DirBuilderExt, MetadataExt, chown},
     path::Path,
@@ -61,6 +62,21 @@ impl Postgres {
 
     pub async fn restart(&mut self) -> anyhow::Result<()> {
         self.daemon.start_until("ready to accept connections").await
+    }
+
+    /// The committed transactions that `log_statement = all` has put in the log, each with the text of its round trips.
+    pub fn logged_transactions(&self) -> Vec<Vec<String>> {
+        let (mut open, mut committed) = (HashMap::<String, Vec<String>>::new(), Vec::new());
+        for line in self.daemon.log().replace("\n\t", " ").lines() {
+            let Some((process, text)) = line.split_once("] LOG:  ") else { continue };
+            let statements = open.entry(process.rsplit('[').next().unwrap_or_default().to_owned()).or_default();
+            match text.to_lowercase() {
+                text if text.starts_with("statement: begin") => *statements = vec![text],
+                text if text.ends_with(": commit") => committed.push([std::mem::take(statements), vec![text]].concat()),
+                text => statements.push(text),
+            }
+        }
+        committed
     }
 }
 

@@ -55,7 +55,10 @@ impl Publisher {
         if envelope.body.len() > COMPRESS_ABOVE {
             envelope.compress();
         }
-        Outgoing { key: envelope.key().unwrap_or_else(|| envelope.delivery()), bytes: envelope.encode_to_vec().into() }
+        Outgoing {
+            key: envelope.key().map_or_else(|| *envelope.delivery(), |key| *key),
+            bytes: envelope.encode_to_vec().into(),
+        }
     }
 
     /// Returns within the deadline. If one envelope is too large, none is published.

@@ -16,12 +16,16 @@ use tokio::runtime::Runtime;
 
 use crate::{tools, until};
 
-/// Each step that an effect commits, with the change to an action that marks it.
+/// Each step that an effect commits, with the change to its ledger that marks it.
 const STEPS: [(&str, &str, &str); 4] = [
-    ("claims an event", "insert", "true"),
-    ("takes a lease", "update", "old.state = 'pending' and new.state = 'running'"),
-    ("marks sending", "update", "old.state = 'running' and new.sending and not old.sending"),
-    ("records the result", "update", "old.state <> new.state and new.state = 'done'"),
+    ("claims an event", "insert on {schema}.keys", "true"),
+    ("takes a lease", "update on {schema}.work", "old.state = 'pending' and new.state = 'running'"),
+    (
+        "marks sending",
+        "update on {schema}.work",
+        "old.state = 'running' and (new.action #>> '{state,running,is_sending}')::bool",
+    ),
+    ("records the result", "insert on {schema}.history", "new.state = 'done'"),
 ];
 
 /// Where an effect acts, as its test sees it.
@@ -101,7 +105,7 @@ struct Round {
     stream: Arc<dyn Stream>,
     database: PgPool,
     consumer: String,
-    actions: String,
+    schema: String,
 }
 
 impl Round {
@@ -143,7 +147,7 @@ impl Round {
 
         let (consumer, stream) = (definition.consumer().unwrap(), stream::open(&shared.stream).unwrap());
         Self {
-            actions: format!("{}.actions", consumer.ledger.schema()),
+            schema: consumer.ledger.schema().to_owned(),
             consumer: consumer.name,
             shared,
             definition,
@@ -182,9 +186,9 @@ impl Round {
         const BLOCKED: &str = "from pg_stat_activity where datname = current_database() and wait_event = 'advisory'";
         let trap = format!(
             "create function trap() returns trigger language plpgsql as $$ begin perform pg_advisory_xact_lock_shared(1); return new; end $$;
-             create constraint trigger trap after {operation} on {} initially deferred for each row when ({condition}) execute function trap();
+             create constraint trigger trap after {} initially deferred for each row when ({condition}) execute function trap();
              select pg_advisory_lock(1)",
-            self.actions
+            operation.replace("{schema}", &self.schema)
         );
         let mut blocker = self.database.acquire().await.unwrap().detach();
         blocker.execute(sqlx::raw_sql(AssertSqlSafe(trap))).await.unwrap();
@@ -207,7 +211,7 @@ impl Round {
     }
 
     async fn count(&self, condition: &str) -> i64 {
-        self.scalar(format!("select count(*) from {} where {condition}", self.actions)).await
+        self.scalar(format!("select count(*) from {}.actions where {condition}", self.schema)).await
     }
 
     async fn scalar(&self, sql: String) -> i64 {

@@ -32,11 +32,18 @@ const DECISIONS = {
   assign: ["Assign", ["unknown", "dead", "held"], "Only the owner and the note are recorded."],
 };
 
-async function resolve(actions, decision, fields) {
+/** Not `crypto.randomUUID`, which browsers offer only over HTTPS. */
+const newId = () =>
+  Array.from(crypto.getRandomValues(new Uint8Array(16)), (byte) => byte.toString(16).padStart(2, "0")).join("");
+
+/** It names the versions that are on the screen. Confirming one dialog again sends the same `id`, and changes nothing more. */
+async function resolve(id, actions, decision, fields) {
   const refusals = [];
   for (const effect of new Set(actions.map((action) => action.effect))) {
-    const keys = actions.filter((action) => action.effect === effect).map((action) => action.key);
-    const { refused } = await post("actions/resolve", { effect, keys, decision, ...filled(fields) });
+    const own = actions.filter((action) => action.effect === effect);
+    const versions = Object.fromEntries(own.map((action) => [action.key, action.version]));
+    const request = { id, effect, keys: Object.keys(versions), versions, decision, ...filled(fields) };
+    const { refused } = await post("actions/resolve", request);
     refusals.push(...refused.map(([, why]) => why));
   }
   if (refusals.length) throw new Error(`${refusals.length} of ${actions.length} not changed: ${refusals[0]}.`);
@@ -53,10 +60,11 @@ export function decisions(actions) {
         ? `${verb}: ${actions[0].effect}, ${actions[0].event_id}`
         : `${verb}: ${actions.length} actions`;
     const question = { title, text, verb, danger: decision === "redo", more: field("Owner (optional)", "owner") };
-    return (
-      actions.every(suits(decision, states)) &&
-      button(verb, () => ask(question, (fields) => resolve(actions, decision, fields)), ".small")
-    );
+    const open = () => {
+      const id = newId();
+      ask(question, (fields) => resolve(id, actions, decision, fields));
+    };
+    return actions.every(suits(decision, states)) && button(verb, open, ".small");
   };
   return isOperator() && actions.length > 0 && h(".tools", {}, Object.entries(DECISIONS).map(offer));
 }
@@ -77,7 +85,10 @@ export function review(entry) {
     const evidence = entry.event_key
       ? get(`quarantine/${entry.id}/differences`).then((rows) => table(columns, rows, "No field differs."))
       : get(`payloads/${entry.id}`).then((text) => h("pre", { tabIndex: 0 }, text));
-    const options = { "": "Keep the first version", yes: "Accept the second, and replay it. What is done stays done." };
+    const options = {
+      "": "Keep the first version",
+      yes: "Accept the second for waiting actions. Nothing is done again.",
+    };
     const more = [
       await evidence.catch((error) => h("p.error", {}, error.message)),
       entry.event_key && choice("Decision", "accept", options),
@@ -97,6 +108,7 @@ const STATES = {
   dead: "Dead",
   "pending,running": "Waiting",
   done: "Done",
+  withdrawn: "Withdrawn",
   all: "All",
 };
 
@@ -123,8 +135,8 @@ export async function attention(query, status) {
     (fields) => go("attention", filled(fields)),
     choice("State", "state", STATES, query.state),
     choice("Effect", "effect", named(status.effects, "All"), query.effect),
-    ["Rule", "Revision", "Owner"].map((label) =>
-      field(label, label.toLowerCase(), { value: query[label.toLowerCase()] ?? "" }),
+    Object.entries({ reason_code: "Reason code", rule: "Rule", revision: "Revision", owner: "Owner" }).map(
+      ([name, label]) => field(label, name, { value: query[name] ?? "" }),
     ),
     h("button.primary", {}, "Filter"),
   );
@@ -137,7 +149,11 @@ export async function attention(query, status) {
         h("", {}, eventLink(action.event_key, action.event_id), h("p.muted", {}, ago(action.created_at))),
       ),
     Effect: (action) => [h("b", {}, action.effect), h("p.muted", {}, `${action.rule} · `, code(action.revision))],
-    State: (action) => [badge(action.state), action.owner && h("p.muted", {}, action.owner)],
+    State: (action) => [
+      badge(action.state),
+      action.reason_code && h("p.muted", {}, code(action.reason_code)),
+      action.owner && h("p.muted", {}, action.owner),
+    ],
     Reason: (action) => h(".stack", {}, prose(action.reason), decisions([action])),
   };
   const entries = {

@@ -34,6 +34,7 @@ function health(effect) {
   if (effect.unreachable) return badge("unreachable");
   if (effect.pauses.length) return badge("paused");
   if (effect.gaps.length) return badge("gap");
+  if (effect.pruning_failure || effect.overdue_erasures) return badge("failed", "upkeep fails");
   if (effect.lag_messages === null) return badge("unreachable", "no broker");
   return badge(Date.now() - Date.parse(effect.lag_since) > 60_000 ? "behind" : "healthy");
 }
@@ -63,6 +64,9 @@ function troubles(consumer, isEffect) {
     consumer.unreachable && notice("bad", `The ledger of ${name} cannot be read: ${consumer.unreachable}`),
     consumer.pauses.map((pause) => notice("warn", `${name} is paused by the ${pause.kind}: ${pause.reason}`)),
     consumer.gaps.map(gap),
+    consumer.pruning_failure && notice("bad", `${name} cannot remove its expired history: ${consumer.pruning_failure}`),
+    consumer.overdue_erasures > 0 &&
+      notice("bad", `${name} has not carried out ${consumer.overdue_erasures} erasures.`),
   ];
 }
 

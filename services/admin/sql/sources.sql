@@ -2,7 +2,7 @@ select name, coalesce(deliveries, 0) as deliveries, coalesce(duplicates, 0) as d
     (select count(*) from {schema}.quarantine where closed_at is null and source = name) as quarantined,
     coalesce(
         last_at,
-        (select max(received_at) from {schema}.events where hashtext(source) = hashtext(name) and source = name)
+        (select last_at from {schema}.counts where source = name and source <> '' order by minute desc, last_at desc limit 1)
     ) as last_seen
 from unnest($1::text[]) with ordinality as sources (name, place)
 left join (

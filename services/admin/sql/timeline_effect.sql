@@ -11,10 +11,11 @@ from {schema}.attempts
 where effect_key = any ($2)
 union all
 -- An end that no row of `attempts` tells of: a first success, or an action that stopped between attempts.
-select coalesce(finished_at, first_attempt_at, created_at), case when attempts = 1 and state = 'done' and reason is null then 'attempt 1' else 'action' end,
+select coalesce(finished_at, first_attempt_at, created_at),
+    case when attempts = 1 and state = 'done' and coalesce(reason_code, 'note') = 'note' then 'attempt 1' else 'action' end,
     state, concat_ws(', ', reason, destination_id)
 from {schema}.actions a
 where effect_key = any ($2) and state not in ('pending', 'running')
-    and not exists (select from {schema}.attempts t where t.effect_key = a.effect_key and t.number = a.attempts and t.outcome in (a.state, case a.state when 'dead' then 'rejected' end))
+    and not exists (select from {schema}.attempts t where t.effect_key = a.effect_key and t.number = a.attempts and t.outcome in (a.state, case a.state when 'dead' then 'rejected' end) offset 0)
 union all
 select at, 'decision', decision, actor || ': ' || note from {schema}.decisions where subject = any ($2)

@@ -1,8 +1,6 @@
--- An action that waits for its `not_before` is not late.
-select event_key, event_id, state || coalesce(': ' || a.reason, '')
-from {schema}.actions a
-join {schema}.receipts r using (event_key)
-where finished_at is null and source = $1 and created_at between $2 and $3
-    and not (state = 'pending' and attempts = 0 and due_at > now())
-order by created_at
+-- By the time of the event, since a replay's action is created much later. One that waits for its `not_before` is not late.
+select event_key, event_id, state || coalesce(': ' || reason, '')
+from {schema}.work
+where source = $1 and received_at between $2 and $3 and (state = 'pending' and attempts = 0 and due_at > now()) is not true
+order by received_at
 limit $4

@@ -14,11 +14,13 @@ pub(crate) enum Error {
     Invalid(String),
     NotFound(String),
     Unavailable(String),
+    /// Another process changed the same rows, and trying again will work.
+    Race,
 }
 
 impl From<ledger::Error> for Error {
     fn from(error: ledger::Error) -> Self {
-        Self::Unavailable(error.to_string())
+        if error.is_race() { Self::Race } else { Self::Unavailable(error.to_string()) }
     }
 }
 
@@ -32,6 +34,7 @@ impl std::fmt::Display for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
             Self::Unauthorized => f.write_str("a valid bearer token is needed"),
+            Self::Race => write!(f, "{}; try again", ledger::Error::Race),
             Self::Forbidden(message) => f.write_str(message),
             Self::Invalid(message) | Self::NotFound(message) | Self::Unavailable(message) => f.write_str(message),
         }
@@ -45,7 +48,7 @@ impl IntoResponse for Error {
             Self::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
             Self::Invalid(_) => (StatusCode::BAD_REQUEST, "invalid"),
             Self::NotFound(_) => (StatusCode::NOT_FOUND, "not_found"),
-            Self::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+            Self::Unavailable(_) | Self::Race => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
         };
         let challenge = (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
         (status, challenge, Json(json!({ "code": code, "error": self.to_string() }))).into_response()

@@ -6,7 +6,8 @@ use axum::{
     http::header,
     response::IntoResponse,
 };
-use ledger::payloads;
+use envelope::{DeliveryId, EventKey};
+use ledger::inbox::payloads;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::{router::OpenApiRouter, routes};
@@ -15,14 +16,13 @@ use uuid::Uuid;
 use crate::{
     Admin, Error, Result, State,
     auth::{Operator, Viewer},
-    query::{self, At, Conditions, Page},
+    query::{self, At, Page},
+    selection::Selection,
 };
-
-pub(crate) const SELECT: &str = include_str!("../sql/events.sql");
 
 #[derive(Clone, Serialize, Deserialize, sqlx::FromRow, ToSchema)]
 pub struct Event {
-    pub event_key: Uuid,
+    pub event_key: EventKey,
     pub event_id: String,
     #[serde(rename = "type")]
     pub event_type: Option<String>,
@@ -34,7 +34,7 @@ pub struct Event {
     pub deliveries: i64,
     pub fingerprint: Uuid,
     /// The delivery that holds the payload.
-    pub payload_id: Uuid,
+    pub payload_id: DeliveryId,
 }
 
 /// Times are how long ago, such as `2h`, or a date or time in UTC.
@@ -54,29 +54,6 @@ pub struct Filter {
     pub limit: Option<i64>,
 }
 
-impl Filter {
-    pub(crate) fn apply(&self, admin: &Admin, sql: &'static str) -> Result<Conditions> {
-        let time = |text: &Option<String>| text.as_deref().map(At::parse).transpose();
-        let mut conditions = Conditions::new(sql, admin.inbox.schema());
-        conditions
-            .equals_by_prefix("event_id", self.event_id.as_deref())
-            .equals_by_prefix("object_id", self.object_id.as_deref());
-        conditions
-            .equals_by_hash("account", self.account.as_deref())
-            .equals_by_hash("source", self.source.as_deref().map(|name| admin.source_key(name)).as_deref());
-        conditions.and("received_at >= ?", time(&self.since)?).and("received_at <= ?", time(&self.until)?);
-        match self.event_type.as_deref() {
-            Some(glob) if glob.contains('*') => {
-                let pattern =
-                    ledger::clean(glob).replace('\\', "\\\\").replace('%', "\\%").replace('_', "\\_").replace('*', "%");
-                conditions.and("event_type like ?", Some(pattern))
-            }
-            exact => conditions.equals_by_hash("event_type", exact),
-        };
-        Ok(conditions)
-    }
-}
-
 pub(crate) fn router() -> OpenApiRouter<Arc<Admin>> {
     OpenApiRouter::new().routes(routes!(list_events)).routes(routes!(get_payload))
 }
@@ -84,16 +61,15 @@ pub(crate) fn router() -> OpenApiRouter<Arc<Admin>> {
 /// Search events, newest first
 #[utoipa::path(get, path = "/v1/events", params(Filter), responses((status = OK, body = Page<Event>)))]
 async fn list_events(_: Viewer, admin: State, Query(filter): Query<Filter>) -> Result<Json<Page<Event>>> {
-    let (mut conditions, limit) = (filter.apply(&admin, SELECT)?, query::limit(filter.limit));
-    conditions.page(("received_at", "event_key"), filter.cursor.as_deref(), limit)?;
-    let mut events: Vec<Event> = conditions.fetch(&mut admin.inbox.begin().await?).await?;
+    let (after, limit) = (query::place(filter.cursor.as_deref())?, query::limit(filter.limit));
+    let mut events = Selection::of(&admin, &filter)?.newest(&mut admin.inbox.begin().await?, after, limit).await?;
     events.iter_mut().for_each(|event| event.source = admin.source_name(&event.source));
-    Ok(Json(Page::of(events, limit, |event| (event.received_at, event.event_key))))
+    Ok(Json(Page::of(events, limit, |event| (event.received_at, *event.event_key))))
 }
 
 /// The bytes of an event or of a quarantined delivery, for operators
 #[utoipa::path(get, path = "/v1/payloads/{id}", responses((status = OK, body = String)))]
-async fn get_payload(_: Operator, admin: State, Path(id): Path<Uuid>) -> Result<impl IntoResponse> {
+async fn get_payload(_: Operator, admin: State, Path(id): Path<DeliveryId>) -> Result<impl IntoResponse> {
     let payload =
         payloads::get(&mut admin.inbox.begin().await?, id).await?.and_then(|envelope| envelope.payload().ok());
     Ok((

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::{Json, extract::Path};
+use envelope::{EffectKey, EventKey};
 use futures_util::future::join_all;
 use ledger::{Transaction, effect::pauses, manifest};
 use serde::{Deserialize, Serialize};
@@ -15,9 +16,10 @@ use crate::{
     actions::{self, Action},
     auth::Viewer,
     error::promptly,
-    events::{self, Event},
+    events::Event,
     quarantine,
     query::{At, Conditions},
+    selection::Selection,
 };
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -58,6 +60,7 @@ struct Receipt {
     fingerprint: Uuid,
     outcome: String,
     reason: Option<String>,
+    actions: Vec<EffectKey>,
 }
 
 pub(crate) fn router() -> OpenApiRouter<Arc<Admin>> {
@@ -66,18 +69,15 @@ pub(crate) fn router() -> OpenApiRouter<Arc<Admin>> {
 
 /// What arrived, what each effect did, and why
 #[utoipa::path(get, path = "/v1/events/{event_key}", responses((status = OK, body = Explanation)))]
-async fn explain(viewer: Viewer, admin: State, Path(event_key): Path<Uuid>) -> Result<Json<Explanation>> {
+async fn explain(viewer: Viewer, admin: State, Path(event_key): Path<EventKey>) -> Result<Json<Explanation>> {
     let mut tx = admin.inbox.begin().await?;
-    let of_event = |sql| {
-        let mut conditions = Conditions::new(sql, admin.inbox.schema());
-        conditions.and("event_key = ?", Some(event_key));
-        conditions
-    };
-    let event = of_event(events::SELECT).fetch::<Event>(&mut tx).await?.pop();
+    let event = Selection { keys: vec![event_key], ..Selection::default() }.newest(&mut tx, None, 1).await?.pop();
     let mut event = event.ok_or_else(|| {
         Error::NotFound("the inbox has no such event; it may be behind, or the history has expired".into())
     })?;
-    let quarantine: Vec<quarantine::Entry> = of_event(quarantine::SELECT).fetch(&mut tx).await?;
+    let mut of_event = Conditions::new(quarantine::SELECT, admin.inbox.schema());
+    of_event.and("event_key = ?", Some(event_key));
+    let quarantine: Vec<quarantine::Entry> = of_event.fetch(&mut tx).await?;
     let mut timeline = entries(
         "inbox",
         tx.query_as(include_str!("../sql/timeline_inbox.sql")).bind(event_key).fetch_all(&mut *tx).await?,
@@ -122,11 +122,12 @@ fn entries(by: &str, entries: Vec<Entry>) -> Vec<Entry> {
 /// The effect's answer, its part of the timeline, and the version of the event that it claimed.
 async fn read(effect: &Effect, event: &Event, role: Role) -> Result<(Answer, Vec<Entry>, Option<Uuid>)> {
     let mut tx = effect.ledger.begin().await?;
-    let receipt =
-        tx.query_as::<Receipt>("select fingerprint, outcome, reason from {schema}.receipts where event_key = $1");
+    manifest::current(&mut tx).await?;
+    let receipt = tx.query_as::<Receipt>(
+        "select fingerprint, outcome, reason, actions from {schema}.receipts where event_key = $1",
+    );
     let receipt = receipt.bind(event.event_key).fetch_optional(&mut *tx).await?;
-    let keys: Vec<Uuid> =
-        tx.query_scalar(include_str!("../sql/actions_of_event.sql")).bind(event.event_key).fetch_all(&mut *tx).await?;
+    let keys = receipt.as_ref().map(|receipt| receipt.actions.clone()).unwrap_or_default();
     let mut conditions = Conditions::new(actions::SELECT, effect.ledger.schema());
     conditions.and("effect_key = any (?) order by created_at", Some(keys.clone()));
     let actions = actions::fetch(effect, conditions, &mut tx, role).await?;
@@ -149,7 +150,7 @@ async fn summarize(
 ) -> Result<(String, String)> {
     // Of several, the one that most needs looking at.
     let urgency = |action: &&Action| {
-        ["dismissed", "stale", "done", "running", "pending", "held", "dead", "unknown"]
+        ["withdrawn", "dismissed", "stale", "done", "running", "pending", "held", "dead", "unknown"]
             .iter()
             .position(|state| *state == action.state)
     };

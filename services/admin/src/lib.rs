@@ -1,10 +1,12 @@
 //! The admin API, and the console that is built on it. Each resource's module holds its routes and its types.
 //!
-//! Admin reads every ledger, but acts on no destination: what it changes, an effect's own worker carries out.
+//! Admin reads every ledger, and gives the machine people's decisions. It never touches a destination or an effect's own
+//! tables: the effect does that.
 
 pub mod actions;
 mod auth;
 mod console;
+pub mod decisions;
 pub mod effects;
 mod error;
 pub mod events;
@@ -13,6 +15,7 @@ pub mod quarantine;
 pub mod query;
 pub mod recovery;
 pub mod replays;
+mod selection;
 pub mod status;
 
 use std::{net::SocketAddr, sync::Arc};
@@ -142,6 +145,7 @@ fn router() -> Router<Arc<Admin>> {
         events::router(),
         explain::router(),
         actions::router(),
+        decisions::router(),
         quarantine::router(),
         replays::router(),
         effects::router(),

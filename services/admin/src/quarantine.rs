@@ -6,6 +6,7 @@ use axum::{
     Json,
     extract::{Path, Query},
 };
+use envelope::{DeliveryId, EventKey, ReplayId};
 use json::Kind;
 use ledger::journal;
 use serde::{Deserialize, Serialize};
@@ -26,9 +27,9 @@ const MAX_DIFFERENCES: usize = 200;
 
 #[derive(Serialize, Deserialize, sqlx::FromRow, ToSchema)]
 pub struct Entry {
-    pub id: Uuid,
+    pub id: DeliveryId,
     /// Null if the request could not be acted on at all.
-    pub event_key: Option<Uuid>,
+    pub event_key: Option<EventKey>,
     pub event_id: Option<String>,
     #[serde(rename = "type")]
     pub event_type: Option<String>,
@@ -60,14 +61,14 @@ pub struct Difference {
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Choice {
-    /// False keeps the first version. True makes this one the event's, and replays it.
+    /// False keeps the first version. True makes this one the event's, and corrects its waiting actions.
     pub accept: bool,
     pub note: String,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Chosen {
-    pub replay: Option<Uuid>,
+    pub replay: Option<ReplayId>,
 }
 
 pub(crate) fn router() -> OpenApiRouter<Arc<Admin>> {
@@ -87,14 +88,14 @@ async fn list_quarantine(_: Viewer, admin: State, Query(filter): Query<Filter>) 
     conditions.page(("received_at", "delivery_id"), filter.cursor.as_deref(), limit)?;
     let mut entries: Vec<Entry> = conditions.fetch(&mut admin.inbox.begin().await?).await?;
     entries.iter_mut().for_each(|entry| entry.source = admin.source_name(&entry.source));
-    Ok(Json(Page::of(entries, limit, |entry| (entry.received_at, entry.id))))
+    Ok(Json(Page::of(entries, limit, |entry| (entry.received_at, *entry.id))))
 }
 
 /// How the second version differs from the first, for operators
 #[utoipa::path(get, path = "/v1/quarantine/{id}/differences", responses((status = OK, body = Vec<Difference>)))]
-async fn compare(_: Operator, admin: State, Path(id): Path<Uuid>) -> Result<Json<Vec<Difference>>> {
+async fn compare(_: Operator, admin: State, Path(id): Path<DeliveryId>) -> Result<Json<Vec<Difference>>> {
     let mut tx = admin.inbox.begin().await?;
-    let first = tx.query_scalar("select e.delivery_id from {schema}.quarantine q join {schema}.events e using (event_key) where q.delivery_id = $1");
+    let first = tx.query_scalar("select delivery_id from {schema}.events where event_key = (select event_key from {schema}.quarantine where delivery_id = $1)");
     let first = first
         .bind(id)
         .fetch_optional(&mut *tx)
@@ -102,7 +103,8 @@ async fn compare(_: Operator, admin: State, Path(id): Path<Uuid>) -> Result<Json
         .ok_or_else(|| Error::NotFound("this is not a second version of an event".into()))?;
     let mut payloads = Vec::new();
     for delivery in [first, id] {
-        let payload = ledger::payloads::get(&mut tx, delivery).await?.and_then(|envelope| envelope.payload().ok());
+        let payload =
+            ledger::inbox::payloads::get(&mut tx, delivery).await?.and_then(|envelope| envelope.payload().ok());
         payloads.push(payload.ok_or_else(|| Error::NotFound("a payload has expired".into()))?);
     }
     let mut found = Vec::new();
@@ -143,14 +145,14 @@ fn differences(path: String, first: Option<json::Json>, second: Option<json::Jso
 async fn resolve_quarantine(
     Operator(actor): Operator,
     admin: State,
-    Path(id): Path<Uuid>,
+    Path(id): Path<DeliveryId>,
     Json(choice): Json<Choice>,
 ) -> Result<Json<Chosen>> {
     let (note, mut tx) = (query::note(&choice.note)?, admin.inbox.begin().await?);
     let close = tx.query_as("update {schema}.quarantine set closed_at = now() where delivery_id = $1 and closed_at is null returning event_key, fingerprint");
-    let closed: Option<(Option<Uuid>, Uuid)> = close.bind(id).fetch_optional(&mut *tx).await?;
+    let closed: Option<(Option<EventKey>, Uuid)> = close.bind(id).fetch_optional(&mut *tx).await?;
     let (event_key, fingerprint) = closed.ok_or_else(|| Error::NotFound("there is no such open entry".into()))?;
-    journal::add_decision(&mut tx, &actor, if choice.accept { "accept-second" } else { "keep-first" }, &[id], note)
+    journal::add_decision(&mut tx, &actor, if choice.accept { "accept-second" } else { "keep-first" }, &[*id], note)
         .await?;
 
     let mut replay = None;
@@ -161,7 +163,10 @@ async fn resolve_quarantine(
             )
         };
         let event_key = event_key.ok_or_else(unusable)?;
-        let accept = tx.query("update {schema}.events set accepted_id = $2, fingerprint = $3 where event_key = $1");
+        let accept = tx.query(
+            "update {schema}.event_history set accepted_id = $2, fingerprint = $3
+             where event_key = $1 and received_at = (select received_at from {schema}.keys where key = $1)",
+        );
         accept.bind(event_key).bind(id).bind(fingerprint).execute(&mut *tx).await?;
         let request = replays::Request { event_keys: vec![event_key], note: note.to_owned(), ..Default::default() };
         replay = Some(

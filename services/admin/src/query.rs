@@ -71,6 +71,17 @@ pub(crate) fn limit(asked: Option<i64>) -> i64 {
     asked.unwrap_or(50).clamp(1, 500)
 }
 
+/// The last item of the page before.
+pub(crate) fn place(cursor: Option<&str>) -> Result<Option<(At, Uuid)>> {
+    let parse = |cursor: &str| {
+        let (at, key) = cursor.split_once('_')?;
+        Some((At::from(Timestamp::from_microsecond(at.parse().ok()?).ok()?), key.parse::<Uuid>().ok()?))
+    };
+    cursor
+        .map(|cursor| parse(cursor).ok_or_else(|| Error::Invalid("this is not a cursor that a list gave".into())))
+        .transpose()
+}
+
 /// A statement that ends in a `where`. Only the conditions that apply are added, so that each can use its index.
 pub(crate) struct Conditions(pub QueryBuilder<Postgres>);
 
@@ -92,45 +103,18 @@ impl Conditions {
     }
 
     pub fn equals(&mut self, column: &str, value: Option<&str>) -> &mut Self {
-        self.text(&format!("{column} = ?"), value)
-    }
-
-    /// For a column that is indexed by its hash.
-    pub fn equals_by_hash(&mut self, column: &str, value: Option<&str>) -> &mut Self {
-        self.text(&format!("hashtext({column}) = hashtext(?)"), value).equals(column, value)
-    }
-
-    /// For a column that is indexed by its beginning.
-    pub fn equals_by_prefix(&mut self, column: &str, value: Option<&str>) -> &mut Self {
-        self.text(&format!(r#"left({column}, 64) collate "C" = left(?, 64)"#), value).equals(column, value)
-    }
-
-    fn text(&mut self, condition: &str, value: Option<&str>) -> &mut Self {
-        self.and(condition, value.map(|value| ledger::clean(value).into_owned()))
+        self.and(&format!("{column} = ?"), value.map(|value| ledger::clean(value).into_owned()))
     }
 
     /// Ends the statement with the page that comes after `cursor`, newest first.
-    pub fn page(&mut self, (time, key): (&str, &str), cursor: Option<&str>, limit: i64) -> Result<()> {
-        let parse = |cursor: &str| {
-            let (at, key) = cursor.split_once('_')?;
-            Some((At::from(Timestamp::from_microsecond(at.parse().ok()?).ok()?), key.parse::<Uuid>().ok()?))
-        };
-        let place = cursor
-            .map(|cursor| parse(cursor).ok_or_else(|| Error::Invalid("this is not a cursor that a list gave".into())))
-            .transpose()?;
-        self.beyond((time, key), place, "<", "desc", limit);
+    pub fn page(&mut self, columns: (&str, &str), cursor: Option<&str>, limit: i64) -> Result<()> {
+        self.beyond(columns, place(cursor)?, true, limit);
         Ok(())
     }
 
     /// The same in either direction.
-    pub fn beyond(
-        &mut self,
-        (time, key): (&str, &str),
-        place: Option<(At, Uuid)>,
-        sign: &str,
-        direction: &str,
-        limit: i64,
-    ) {
+    pub fn beyond(&mut self, (time, key): (&str, &str), place: Option<(At, Uuid)>, is_newest_first: bool, limit: i64) {
+        let (sign, direction) = if is_newest_first { ("<", "desc") } else { (">", "asc") };
         if let Some((at, last)) = place {
             self.and(&format!("{time} {sign}= ?"), Some(at));
             self.0.push(format!(" and ({time}, {key}) {sign} (")).push_bind(at).push(", ").push_bind(last).push(")");

@@ -7,7 +7,8 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 use ledger::{
     Ledger, Transaction,
-    effect::{actions, pauses},
+    effect::{pauses, queue, requests},
+    manifest, retention,
 };
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -56,6 +57,10 @@ pub struct Consumer {
     pub oldest_waiting: Option<At>,
     pub pauses: Vec<Pause>,
     pub gaps: Vec<Gap>,
+    /// Why expired history is not being removed, if it is not.
+    pub pruning_failure: Option<String>,
+    /// Erasures that the effect has failed to finish, or has not begun within a minute.
+    pub overdue_erasures: i64,
     /// The inbox's verdicts, or the effect's results, over time.
     pub series: Vec<Bucket>,
 }
@@ -112,6 +117,8 @@ async fn status(_: Viewer, admin: State, Query(window): Query<Window>) -> Result
             || consumer.lag_since.is_some_and(|since| since.time() < Timestamp::now() - LAG_LIMIT)
             || !consumer.pauses.is_empty()
             || !consumer.gaps.is_empty()
+            || consumer.pruning_failure.is_some()
+            || consumer.overdue_erasures > 0
     };
     let needs_attention = sources.iter().any(|source| source.quarantined > 0 || source.is_silent)
         || effects.iter().chain([&inbox]).any(is_troubled);
@@ -140,6 +147,8 @@ async fn consumer(admin: &Admin, effect: Option<&Effect>, since: At, step_second
     };
     let read = promptly(async {
         let mut tx = ledger.begin().await?;
+        manifest::current(&mut tx).await?;
+        let pruning_failure = retention::failure(&mut tx).await?;
         let found = if effect.is_some() { work(&mut tx).await? } else { Consumer::default() };
         let gaps = tx.query_as(include_str!("../sql/gaps.sql")).fetch_all(&mut *tx).await?;
         let series = tx
@@ -148,7 +157,7 @@ async fn consumer(admin: &Admin, effect: Option<&Effect>, since: At, step_second
             .bind(step_seconds as f64)
             .fetch_all(&mut *tx)
             .await?;
-        Ok(Consumer { gaps, series, ..found })
+        Ok(Consumer { gaps, series, pruning_failure, ..found })
     });
     let (read, backlog) =
         tokio::join!(read, tokio::time::timeout(Duration::from_secs(3), admin.stream.backlog(&on_stream)));
@@ -162,9 +171,10 @@ async fn consumer(admin: &Admin, effect: Option<&Effect>, since: At, step_second
 }
 
 async fn work(tx: &mut Transaction) -> Result<Consumer> {
-    let unfinished = actions::unfinished(tx).await?;
+    let unfinished = queue::unfinished(tx).await?;
     Ok(Consumer {
         states: unfinished.counts.into_iter().map(|(state, count)| (state.word().to_owned(), count)).collect(),
+        overdue_erasures: requests::overdue_erasures(tx).await?,
         oldest_waiting: unfinished.oldest_waiting.map(At::from),
         pauses: pauses::current(tx)
             .await?

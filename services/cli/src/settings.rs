@@ -102,6 +102,9 @@ impl Settings {
     pub async fn migrate(&self) -> anyhow::Result<Vec<String>> {
         let mut notes =
             effect::program::migrate(&self.shared, Some(self.inbox()?), &Vec::from_iter(&self.effects)).await?;
+        let external =
+            self.external_effects().map(|name| format!("effect {name}: it is external, so run its own `migrate` too"));
+        notes.extend(external);
         for outbox in &self.outboxes {
             notes.push(outbox.migrate().await?);
         }

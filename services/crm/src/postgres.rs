@@ -1,8 +1,8 @@
 //! The destination `postgres`: a table `records` beside the ledger.
 
 use effect::{
-    Action, Attempt, Done, Effect, Event, Outcome, PlanError, Schema, Section, Setup, Transaction, Transactional,
-    clean, clean_json, column, sqlx,
+    Action, Attempt, Counts, Done, Effect, Erasure, Event, Outcome, PlanError, Schema, Section, Setup, Transaction,
+    Transactional, anyhow, clean, clean_json, column, sqlx,
 };
 use serde_json::Value;
 
@@ -55,5 +55,14 @@ impl Transactional for Postgres {
             })
         };
         Ok(attempts.iter().zip(writes).zip(before).map(done).collect())
+    }
+
+    async fn erase(&self, tx: &mut Transaction, erasure: &Erasure) -> anyhow::Result<Counts> {
+        // A record is also found by the person's ID, where that says what kind of thing it names. A bare number could be an
+        // order's as well.
+        let id = ["stripe", "paddle"].contains(&erasure.provider.as_str()).then_some(&erasure.id);
+        let delete = tx.query("delete from {schema}.records where id = any ($1) or (tenant = $2 and match_value = $3)");
+        let gone = delete.bind(&erasure.resources).bind(&erasure.tenant).bind(id).execute(&mut **tx).await?;
+        Ok([("records".into(), gone.rows_affected())].into())
     }
 }

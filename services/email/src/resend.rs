@@ -53,6 +53,7 @@ impl Remote for Resend {
 
     /// The lower of the limits that Resend has documented.
     const INTERVAL: Option<Duration> = Some(Duration::from_millis(500));
+    const DESTINATION_KEYS: Option<&[&str]> = Some(&["resend"]);
 
     fn guarantee(&self) -> Guarantee {
         Guarantee::KEYED

@@ -9,8 +9,8 @@ mod stripe;
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use effect::{
-    Action, Attempt, Definition, Effect, Event, Ledger, Outcome, PlanError, Process, Rule, Schema, Section, Setup,
-    Transaction, Transactional, anyhow,
+    Action, Attempt, Counts, Definition, Effect, Erasure, Event, Import, Ledger, Outcome, PlanError, Process, Rule,
+    Schema, Section, Setup, Transaction, Transactional, anyhow,
     config::{Hidden, Secret},
     sqlx,
 };
@@ -117,6 +117,16 @@ impl Transactional for Entitlement {
 
     async fn apply(&self, tx: &mut Transaction, attempts: &[Attempt<Change>]) -> Result<Vec<Outcome>, sqlx::Error> {
         store::write(tx, attempts).await
+    }
+
+    async fn erase(&self, tx: &mut Transaction, erasure: &Erasure) -> anyhow::Result<Counts> {
+        Ok(store::erase(tx, erasure).await?)
+    }
+
+    async fn import(&self, tx: &mut Transaction, import: &Import<'_>) -> anyhow::Result<u64> {
+        let is_link = |row: &effect::ImportRow| row.values.len() == 2;
+        anyhow::ensure!(import.rows.iter().all(is_link), "a link has two values: the customer's ID, and your own");
+        Ok(store::import_links(tx, import).await?)
     }
 
     fn serve(&self, ledger: &Ledger, process: &mut Process) -> anyhow::Result<Option<SocketAddr>> {

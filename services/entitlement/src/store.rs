@@ -1,6 +1,6 @@
 use std::{collections::HashMap, time::Duration};
 
-use effect::{Attempt, Done, Outcome, Transaction, clean_json, column, sqlx};
+use effect::{Attempt, Counts, Done, Erasure, Import, Outcome, Transaction, clean, clean_json, column, sqlx};
 use serde_json::{Value, json};
 
 use crate::grant::Change;
@@ -49,4 +49,19 @@ pub(crate) async fn write(tx: &mut Transaction, attempts: &[Attempt<Change>]) ->
         }
     };
     Ok(attempts.iter().map(done).collect())
+}
+
+pub(crate) async fn erase(tx: &mut Transaction, erasure: &Erasure) -> Result<Counts, sqlx::Error> {
+    let erase = tx.query_as::<(i64, i64)>(include_str!("subject_erase.sql")).bind(&erasure.resources);
+    let (grants, links) = erase.bind(&erasure.tenant).bind(&erasure.id).fetch_one(&mut **tx).await?;
+    Ok([("grants".into(), grants as u64), ("links".into(), links as u64)].into())
+}
+
+/// Each link goes under the resource that a checkout would use, so that a later checkout takes its place.
+pub(crate) async fn import_links(tx: &mut Transaction, import: &Import<'_>) -> Result<u64, sqlx::Error> {
+    let insert = (tx.query(include_str!("links_import.sql")).bind(import.tenant))
+        .bind(column(&import.rows, |row| import.resource(row, &format!("link {}", row.values[0]))))
+        .bind(column(&import.rows, |row| clean(&row.values[0])))
+        .bind(column(&import.rows, |row| clean(&row.values[1])));
+    Ok(insert.execute(&mut **tx).await?.rows_affected())
 }

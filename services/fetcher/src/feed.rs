@@ -7,7 +7,11 @@ use jiff::Timestamp;
 use ledger::{
     Ledger, Transaction, column,
     erasures::Tombstones,
-    fetches::{self, Fetch, Purpose},
+    inbox::{
+        self,
+        fetches::{self, Fetch, Purpose},
+        search,
+    },
 };
 use provider_api::{Api, Failure, Item, Place};
 use stream::Publisher;
@@ -97,7 +101,8 @@ impl Feed {
         let scope = &self.api.source.scope;
         items.iter_mut().for_each(|item| item.envelope.stamp(Timestamp::now()));
         // An effect that was added after an erasure has no tombstone for it.
-        let tombstones = Tombstones::of(tx, &column(items, |item| item.envelope.clone())).await?;
+        let tombstones =
+            Tombstones::of(tx, &Vec::from_iter(items.iter().filter_map(|item| item.envelope.subject()))).await?;
         items.retain(|item| !tombstones.cover(&item.envelope));
         if fetch.objects {
             items.retain(|item| fetch.only_ids.is_empty() || fetch.only_ids.contains(&item.envelope.object_id));
@@ -105,17 +110,19 @@ impl Feed {
             // An item without an ID goes into quarantine once, not with every poll.
             let unusable =
                 |item: &Item| KeyBuilder::new("polled").part(&scope.source).part(&item.envelope.fingerprint).finish();
-            let key = |item: &Item| item.envelope.key().unwrap_or_else(|| unusable(item));
+            let key = |item: &Item| item.envelope.key().map_or_else(|| unusable(item), |key| *key);
             let mut new = fetches::add_polled(tx, &column(items, key)).await?;
             // The first poll only learns what is there.
             items.retain(|item| new.remove(&key(item)) && fetch.rounds > 0);
         } else {
-            let known =
-                fetches::known(tx, &scope.source, &column(items, |item| item.envelope.event_id.as_str())).await?;
-            items.retain(|Item { envelope, redelivery, .. }| {
-                !known.iter().any(|(key, id)| {
-                    if redelivery.is_some() { *id == envelope.event_id } else { Some(*key) == envelope.key() }
-                })
+            // What is only listed for redelivery has no body yet, and so no key.
+            let (listed, whole): (Vec<_>, Vec<_>) = items.iter().partition(|item| item.redelivery.is_some());
+            let ids =
+                search::known_ids(tx, &scope.source, &column(&listed, |item| item.envelope.event_id.as_str())).await?;
+            let keys = inbox::claimed(tx, &Vec::from_iter(whole.iter().filter_map(|item| item.envelope.key()))).await?;
+            items.retain(|Item { envelope, redelivery, .. }| match redelivery {
+                Some(_) => !ids.contains(&envelope.event_id),
+                None => envelope.key().is_none_or(|key| !keys.contains(&key)),
             });
         }
         Ok(())

@@ -6,7 +6,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use jiff::Timestamp;
 use ledger::{
     Time,
-    fetches::{Fetch, Purpose, State},
+    inbox::fetches::{Fetch, Purpose, State},
 };
 use provider_api::Failure;
 

@@ -70,6 +70,8 @@ impl Effect for Http {
 impl Remote for Http {
     type Client = Client;
 
+    const DESTINATION_KEYS: Option<&[&str]> = Some(&["url"]);
+
     fn guarantee(&self) -> Guarantee {
         if self.manner.deduplicates { Guarantee::KEYED } else { Guarantee::Unrepeatable }
     }
@@ -122,10 +124,10 @@ impl Manner {
             },
             // A body that broke off says nothing against the status.
             Ok(false) if response.is_null() => {
-                Outcome::Unknown(format!("`success_when` is false, with no JSON in {}", answer.describe()))
+                Outcome::Inconclusive(format!("`success_when` is false, with no JSON in {}", answer.describe()))
             }
             Ok(false) => Outcome::Rejected(format!("`success_when` is false for {}", answer.describe())),
-            Err(error) => Outcome::Unknown(format!("{error}, for {}", answer.describe())),
+            Err(error) => Outcome::Inconclusive(format!("{error}, for {}", answer.describe())),
         }
     }
 }

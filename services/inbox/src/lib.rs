@@ -4,27 +4,22 @@
 mod verdict;
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap},
     sync::Arc,
     time::Duration,
 };
 
 use consumer::{Claim, Consumer, Shared};
-use envelope::{Envelope, Key, Origin};
+use envelope::{Batch, DeliveryId, Envelope, Key, Origin};
 use jiff::Timestamp;
 use ledger::{
-    Schema, Transaction,
-    erasures::Tombstones,
-    inbox::{self, Verdict},
-    journal,
+    Ledger, Schema, Transaction,
+    inbox::{self, Entry, Verdict, search},
     manifest::Manifest,
     names::Names,
-    payloads,
 };
 use stream::Stream;
 use telemetry::Process;
-
-const CHANGED: &str = "the event ID was seen before with other content; the first version stands";
 
 /// `effects` are recorded here because a renamed effect has no ledger of its own that could notice.
 pub fn consumer(shared: &Shared, effects: Names) -> Result<Consumer, config::Fault> {
@@ -50,76 +45,36 @@ struct Inbox {
 }
 
 impl Claim for Inbox {
-    type Prepared = ();
     /// The verdict on each delivery that is newly on record.
-    type Claimed = HashMap<Key, &'static str>;
+    type Claimed = HashMap<DeliveryId, Verdict>;
 
     /// No effect waits for the inbox.
     fn gather(_: usize) -> Duration {
         Duration::from_millis(100)
     }
 
-    fn prepare(&self, _: &[Envelope]) {}
-
-    async fn claim(
-        &self,
-        tx: &mut Transaction,
-        envelopes: &[Envelope],
-        (): (),
-        _: &Manifest,
-    ) -> Result<Self::Claimed, ledger::Error> {
-        // A replay comes from here, and is not another delivery. The broker may bring one delivery twice in a batch.
-        let mut seen = HashSet::new();
-        let deliveries = envelopes.iter().filter(|envelope| envelope.origin() != Origin::Replay);
-        let deliveries: Vec<_> = deliveries.filter(|delivery| seen.insert(delivery.delivery())).collect();
-
-        // An erased person's event still claims its key, so that nothing asks for it again, but leaves nothing else.
-        let tombstones = Tombstones::of(tx, envelopes).await?;
-        let (erased, mut deliveries): (Vec<_>, Vec<_>) =
-            deliveries.into_iter().partition(|delivery| tombstones.cover(delivery));
-        let erased = ledger::column(&erased, |delivery| Envelope { object_id: String::new(), ..(*delivery).clone() });
-        deliveries.extend(&erased);
-
-        let mut keys = HashSet::new();
-        let candidates: Vec<_> =
-            deliveries.iter().copied().filter(|delivery| delivery.key().is_some_and(|key| keys.insert(key))).collect();
-        let won = inbox::claim(tx, &candidates).await?;
-        let (first, others): (Vec<_>, Vec<_>) =
-            deliveries.into_iter().partition(|delivery| won.contains(&delivery.delivery()));
-        let (later, quarantined) = record_later(tx, &others, &tombstones).await?;
-        let kept = first.iter().copied().filter(|delivery| !tombstones.cover(delivery)).chain(quarantined);
-        payloads::add(tx, &Vec::from_iter(kept)).await?;
-
-        let later = later.into_iter().map(|(delivery, verdict)| (delivery, verdict.word()));
-        let all = Vec::from_iter(first.into_iter().map(|delivery| (delivery, "first")).chain(later));
-        let counts = all.iter().map(|(delivery, verdict)| (delivery.received(), delivery.source.as_str(), *verdict));
-        journal::Counts::from_iter(counts).add(tx).await?;
-        Ok(all.into_iter().map(|(delivery, verdict)| (delivery.delivery(), verdict)).collect())
-    }
-
-    fn committed(&self, envelopes: &[Envelope], mut verdicts: Self::Claimed) {
-        let mut counts = BTreeMap::<_, u64>::new();
-        for envelope in envelopes {
-            let (delivery, source) = (envelope.delivery(), &envelope.source);
-            let Some(verdict) = verdicts.remove(&delivery) else { continue };
-            if matches!(verdict, "changed" | "unusable") {
-                let trace_id = telemetry::trace::id(&envelope.traceparent);
-                tracing::warn!(source, verdict, %delivery, trace_id, "a delivery is quarantined");
-            }
-            *counts.entry((source, verdict)).or_default() += 1;
-        }
-        for ((source, verdict), count) in counts {
-            metrics::counter!("hooklatch_deliveries_total", "source" => source.clone(), "verdict" => verdict)
-                .increment(count);
-        }
+    async fn claim(&self, ledger: &Ledger, batch: &Batch, _: &Manifest) -> Result<Self::Claimed, ledger::Error> {
+        // A replay comes from here, and is not another delivery.
+        let deliveries = Vec::from_iter(batch.envelopes.iter().filter(|envelope| envelope.origin() != Origin::Replay));
+        let mut tx = ledger.begin().await?;
+        let entries = verdict::judge(&deliveries, inbox::read(&mut tx, &deliveries).await?);
+        inbox::commit(tx, &entries, batch, Timestamp::now()).await?;
+        report(&entries);
+        Ok(entries.iter().map(|entry| (entry.delivery.delivery(), entry.verdict)).collect())
     }
 
     fn outcome(verdicts: &Self::Claimed, envelope: &Envelope) -> &'static str {
-        verdicts.get(&envelope.delivery()).unwrap_or(&"nothing_new")
+        verdicts.get(&envelope.delivery()).map_or("nothing_new", Into::into)
     }
 
-    async fn prune(&self, tx: &mut Transaction) -> Result<bool, ledger::Error> {
-        self.shared.retention.prune_inbox(tx, Timestamp::now()).await
+    async fn prune(&self, ledger: &Ledger) -> Result<bool, ledger::Error> {
+        self.shared.retention.prune_inbox(ledger, Timestamp::now()).await
+    }
+
+    async fn catch_up(&self, ledger: &Ledger) -> Result<(), ledger::Error> {
+        let mut tx = ledger.begin().await?;
+        search::sort(&mut tx, Timestamp::now()).await?;
+        tx.commit().await
     }
 
     async fn export(&self, tx: &mut Transaction) -> Result<(), ledger::Error> {
@@ -135,32 +90,18 @@ impl Claim for Inbox {
     }
 }
 
-/// Records the deliveries that claimed nothing. Gives those that are new, and those that went into quarantine.
-async fn record_later<'e>(
-    tx: &mut Transaction,
-    deliveries: &[&'e Envelope],
-    tombstones: &Tombstones,
-) -> Result<(Vec<(&'e Envelope, Verdict)>, Vec<&'e Envelope>), ledger::Error> {
-    if deliveries.is_empty() {
-        return Ok(Default::default());
+fn report(entries: &[Entry]) {
+    let mut counts = BTreeMap::<(_, &str), u64>::new();
+    for Entry { delivery: envelope, verdict, .. } in entries {
+        let (delivery, source, word) = (envelope.delivery(), &envelope.source, <&str>::from(verdict));
+        if matches!(verdict, Verdict::Changed | Verdict::Unusable) {
+            let trace_id = telemetry::trace::id(&envelope.traceparent);
+            tracing::warn!(source, verdict = word, %delivery, trace_id, "a delivery is quarantined");
+        }
+        *counts.entry((source, word)).or_default() += 1;
     }
-    let claimed = inbox::claimed(tx, &Vec::from_iter(deliveries.iter().filter_map(|delivery| delivery.key()))).await?;
-    let judge = |delivery: &&'e Envelope| {
-        Some((*delivery, verdict::of(delivery, delivery.key().and_then(|key| claimed.get(&key)))?))
-    };
-    let mut later: Vec<_> = deliveries.iter().filter_map(judge).collect();
-    let added = inbox::add_deliveries(tx, &later).await?;
-    later.retain(|(delivery, _)| added.contains(&delivery.delivery()));
-
-    let reason = |(delivery, verdict): &(&'e Envelope, Verdict)| match verdict {
-        Verdict::Duplicate => None,
-        Verdict::Changed => Some((*delivery, CHANGED)),
-        Verdict::Unusable => Some((*delivery, delivery.quarantine_reason.as_str())),
-    };
-    let suspects: Vec<_> =
-        later.iter().filter(|(delivery, _)| !tombstones.cover(delivery)).filter_map(reason).collect();
-    let entered = if suspects.is_empty() { HashSet::new() } else { inbox::quarantine(tx, &suspects).await? };
-    let quarantined =
-        suspects.into_iter().map(|(delivery, _)| delivery).filter(|delivery| entered.contains(&delivery.delivery()));
-    Ok((later, quarantined.collect()))
+    for ((source, verdict), count) in counts {
+        metrics::counter!("hooklatch_deliveries_total", "source" => source.clone(), "verdict" => verdict)
+            .increment(count);
+    }
 }

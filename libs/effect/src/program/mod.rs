@@ -8,6 +8,7 @@ use std::{net::SocketAddr, path::PathBuf, process::ExitCode, sync::Arc, time::Du
 use anyhow::Context;
 use config::{Document, Faults};
 use consumer::{Consumer, Migration, Shared};
+use ledger::upgrade;
 use stream::Stream;
 use telemetry::Process;
 
@@ -87,14 +88,20 @@ pub async fn migrate(shared: &Shared, inbox: Option<Consumer>, effects: &[&Defin
     let all: Vec<_> = inbox.iter().chain(&consumers).collect();
 
     let migration = Migration::check(&all, &*stream).await?;
+    let (mut notes, subjects) = (Vec::new(), inbox.as_ref().map(|inbox| &inbox.ledger));
+    let upgrade = async |consumer: &Consumer| {
+        let upgrade = upgrade::run(&consumer.ledger, &consumer.schemas, subjects, &|progress| eprintln!("{progress}"));
+        let notes = upgrade.await.with_context(|| format!("the ledger {}", consumer.ledger.schema()))?;
+        anyhow::Ok([format!("ledger {}: up to date", consumer.ledger.schema())].into_iter().chain(notes))
+    };
     for (effect, consumer) in effects.iter().zip(&consumers) {
+        notes.extend(upgrade(consumer).await?);
         effect.migrate(consumer, &migration).await?;
     }
     if let Some(inbox) = &inbox {
+        notes.splice(..0, upgrade(inbox).await?);
         migration.record(inbox).await?.commit().await?;
     }
-    let mut notes =
-        Vec::from_iter(all.iter().map(|consumer| format!("ledger {}: up to date", consumer.ledger.schema())));
     notes.extend(stream.provision(&Vec::from_iter(all.iter().map(|consumer| consumer.name.clone()))).await?);
     Ok(notes)
 }

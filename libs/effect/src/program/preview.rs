@@ -6,7 +6,7 @@ use ::http::{HeaderName, HeaderValue};
 use anyhow::{Context, anyhow};
 use envelope::Envelope;
 use jiff::Timestamp;
-use ledger::effect::Action;
+use machine::{Command, Needs, Offer, Reason, Slice};
 use providers::{Draft, Source, Sources};
 use serde_json::{Value, json};
 
@@ -79,17 +79,33 @@ impl PlanArguments {
 }
 
 fn describe(event: &Envelope, effects: &[&Definition]) -> Value {
-    let now = Timestamp::now();
-    let describe_action = |effect: &Definition, mut action: Action| {
-        action.expire(effect.retries.policy, now);
-        let input = action.content.input.as_deref().and_then(|input| serde_json::from_str::<Value>(input).ok());
-        json!({ "effect": effect.name.name, "rule": action.rule, "key": action.key, "state": action.state, "reason": action.reason, "input": input })
-    };
-    let plan = |effect: &Definition| effect.planner.plan(event, now).unwrap_or_default();
-    let actions =
-        effects.iter().flat_map(|effect| plan(effect).into_iter().map(|action| describe_action(effect, action)));
+    let actions = effects.iter().flat_map(|effect| actions(event, effect));
     let quarantine = Some(&event.quarantine_reason).filter(|reason| !reason.is_empty());
     json!({ "id": event.event_id, "type": event.event_type, "quarantine": quarantine, "actions": Vec::from_iter(actions) })
+}
+
+/// What the machine makes of the event on an empty ledger.
+fn actions(event: &Envelope, effect: &Definition) -> Vec<Value> {
+    let plans = effect.planner.plan(event).unwrap_or_default();
+    let command = Command::Plan(Offer { event: Arc::new(event.clone()), plans: plans.clone(), start: None });
+    let (mut slice, mut needs) = (Slice::default(), Needs::default());
+    command.add_needs(&mut needs);
+    slice.resources.extend(needs.resources.into_iter().map(|key| (key, Default::default())));
+    let _ = machine::step(&mut slice, command, &effect.policy, Timestamp::now());
+
+    let describe = |plan: &machine::Plan| {
+        let (action, input) = (slice.action(plan.key)?, plan.work.as_ref().ok().map(|work| &work.input));
+        Some(json!({
+            "effect": effect.name.name,
+            "rule": plan.rule.name,
+            "key": plan.key,
+            "state": action.status(),
+            "reason": action.reason().map(Reason::to_string),
+            "reason_code": action.reason().map(Reason::code),
+            "input": input.and_then(|input| serde_json::from_str::<Value>(input).ok()),
+        }))
+    };
+    plans.iter().filter_map(describe).collect()
 }
 
 fn lines(event: &Value) -> Vec<String> {

@@ -3,11 +3,9 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use envelope::Key;
-use ledger::effect::Outcome;
+use envelope::EffectKey;
+use machine::{Outcome, Policy};
 use tokio::time::Instant;
-
-use crate::settings::Retries;
 
 /// This many actions failing their first attempts, with no success between, are taken for an outage. Later attempts
 /// do not count: they are more likely to be the few actions that always fail.
@@ -16,8 +14,8 @@ const DISTINCT_FAILURES: usize = 5;
 const LONGEST_PROBE_DELAY: Duration = Duration::from_secs(10);
 
 pub(super) struct Breaker {
-    retries: Retries,
-    failing: HashSet<Key>,
+    policy: Policy,
+    failing: HashSet<EffectKey>,
     pause: Option<Pause>,
 }
 
@@ -28,8 +26,8 @@ struct Pause {
 }
 
 impl Breaker {
-    pub fn new(retries: Retries) -> Self {
-        Self { retries, failing: HashSet::new(), pause: None }
+    pub fn new(policy: Policy) -> Self {
+        Self { policy, failing: HashSet::new(), pause: None }
     }
 
     /// While paused: why, and when the next probe may go.
@@ -38,11 +36,18 @@ impl Breaker {
     }
 
     /// Takes note of an outcome, and gives the outcome to record.
-    pub fn observe(&mut self, action: Key, number: u32, is_probe: bool, outcome: Outcome, now: Instant) -> Outcome {
+    pub fn observe(
+        &mut self,
+        action: EffectKey,
+        number: u32,
+        is_probe: bool,
+        outcome: Outcome,
+        now: Instant,
+    ) -> Outcome {
         match outcome {
             // A call that began before the pause proves nothing about the destination now.
             Outcome::Done(_) | Outcome::Rejected(_) if is_probe || self.pause.is_none() => {
-                *self = Self::new(self.retries)
+                (self.failing, self.pause) = Default::default()
             }
             Outcome::Done(_) | Outcome::Rejected(_) => {}
             Outcome::Pause { ref reason, after } => self.extend(Some(reason), after, is_probe, now),
@@ -50,7 +55,7 @@ impl Breaker {
                 self.extend(None, after, true, now);
                 return Outcome::Pause { reason, after };
             }
-            Outcome::Retry { .. } | Outcome::Unknown(_) => {
+            Outcome::Retry { .. } | Outcome::Unknown(_) | Outcome::Inconclusive(_) => {
                 self.failing.extend((number == 1).then_some(action));
                 if is_probe || self.failing.len() >= DISTINCT_FAILURES {
                     self.extend(None, None, is_probe, now);
@@ -68,27 +73,27 @@ impl Breaker {
             pause.reason = reason.to_owned();
         }
         pause.failed_probes += u32::from(is_probe);
-        let delay = after.unwrap_or_else(|| self.retries.delay(pause.failed_probes, LONGEST_PROBE_DELAY));
+        let jitter = uuid::Uuid::new_v4().as_u64_pair().1;
+        let delay = after.unwrap_or_else(|| self.policy.delay(pause.failed_probes, LONGEST_PROBE_DELAY, jitter));
         pause.next_probe = pause.next_probe.max(now + delay);
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use ledger::effect::{Guarantee, Policy};
+    use envelope::Key;
 
     use super::*;
 
     fn breaker() -> Breaker {
-        let policy = Policy { guarantee: Guarantee::Unrepeatable, retry_for: Duration::MAX };
-        Breaker::new(Retries { policy, first_delay: Duration::from_secs(1) })
+        Breaker::new(Policy::default())
     }
 
     #[test]
     fn actions_that_keep_failing_do_not_pause_the_rest() {
         let mut breaker = breaker();
         for action in 0..20 {
-            breaker.observe(Key::from_u128(action), 2, false, Outcome::retry("500"), Instant::now());
+            breaker.observe(Key::from_u128(action).into(), 2, false, Outcome::retry("500"), Instant::now());
         }
         assert!(breaker.pause().is_none());
     }
@@ -97,20 +102,26 @@ mod tests {
     fn distinct_failures_pause_until_a_probe_succeeds() {
         let (mut breaker, now) = (breaker(), Instant::now());
         for action in 0..5 {
-            breaker.observe(Key::from_u128(action), 1, false, Outcome::retry("500"), now);
+            breaker.observe(Key::from_u128(action).into(), 1, false, Outcome::retry("500"), now);
         }
-        assert_eq!(breaker.observe(Key::max(), 1, true, Outcome::retry("500"), now).word(), "pause");
-        breaker.observe(Key::max(), 1, false, Outcome::done(), now);
+        assert_eq!(breaker.observe(Key::max().into(), 1, true, Outcome::retry("500"), now).word(), "pause");
+        breaker.observe(Key::max().into(), 1, false, Outcome::done(), now);
         assert!(breaker.pause().is_some());
-        breaker.observe(Key::max(), 1, true, Outcome::done(), now);
+        breaker.observe(Key::max().into(), 1, true, Outcome::done(), now);
         assert!(breaker.pause().is_none());
     }
 
     #[test]
     fn the_destination_can_say_how_long() {
         let (mut breaker, now, minute) = (breaker(), Instant::now(), Duration::from_secs(60));
-        breaker.observe(Key::max(), 1, false, Outcome::Pause { reason: "quota".into(), after: Some(minute) }, now);
-        breaker.observe(Key::nil(), 1, false, Outcome::retry("500"), now);
+        breaker.observe(
+            Key::max().into(),
+            1,
+            false,
+            Outcome::Pause { reason: "quota".into(), after: Some(minute) },
+            now,
+        );
+        breaker.observe(Key::nil().into(), 1, false, Outcome::retry("500"), now);
         assert_eq!(breaker.pause(), Some(("quota", now + minute)));
     }
 }

@@ -1,20 +1,17 @@
-//! Settles unknown outcomes by asking the destination. Finding the result means done. Finding nothing proves nothing,
-//! as an index may lag, so the action stays unknown.
+//! Asks the destination whether an unknown action happened.
 
 use std::{sync::Arc, time::Duration};
 
 use config::{Secret, Section};
+use envelope::EffectKey;
 use futures_util::future::join_all;
-use jiff::Timestamp;
-use ledger::{
-    Error,
-    effect::{Action, State, actions},
-};
+use ledger::Error;
+use machine::{Command, Status, Text};
 use reqwest::header::HeaderMap;
 use rules::{Context, Escape, Expression, Template};
 use serde_json::{Value, json};
 
-use super::{Runtime, until};
+use super::{Runtime, Taken};
 use crate::http::{self, Client, Headers};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,7 +22,8 @@ pub(crate) struct Settings {
     url: Secret<Arc<Template>>,
     headers: Headers,
     found_when: Expression,
-    lasts: Duration,
+    /// How long to go on asking.
+    pub lasts: Option<Duration>,
 }
 
 impl Settings {
@@ -47,7 +45,7 @@ impl Settings {
         }
         let found_when = Expression::over(&section, "found_when", &["action", "status", "response"]);
         let (headers, lasts) = (Headers::read(&section.section("headers")), section.optional("for"));
-        Some(Self { url: url?, headers, found_when: found_when?, lasts: lasts.unwrap_or(Duration::from_secs(3600)) })
+        Some(Self { url: url?, headers, found_when: found_when?, lasts })
     }
 }
 
@@ -70,56 +68,23 @@ impl Lookup {
 
     /// Looks up the unknown actions that are due, and gives how long to wait.
     pub async fn step(&self, runtime: &Runtime) -> Result<Duration, Error> {
-        let (mut tx, now) = (runtime.ledger.begin().await?, Timestamp::now());
-        let mut due = actions::due(&mut tx, State::Unknown, 8, now).await?;
-        if due.is_empty() {
-            return Ok(until(actions::next_due(&mut tx, State::Unknown).await?));
-        }
-        // Asking twice does no harm, so the next time to ask serves as a lease.
-        for action in &mut due {
-            let since = *action.attempt_at.get_or_insert(now);
-            action.due_at = (now < since + self.settings.lasts).then(|| runtime.retries.recheck(since, now));
-        }
-        actions::update(&mut tx, &due).await?;
-        tx.commit().await?;
+        let (mut turn, keys) = match runtime.take(Status::Unknown, 8, Command::LookUp).await? {
+            Taken::Nothing { wait } => return Ok(wait),
+            Taken::Some(turn, keys) => (turn, keys),
+        };
+        let inputs = turn.inputs(&keys).await?;
+        let (_, slice) = turn.commit().await?;
 
-        let answers = join_all(due.iter().map(|action| self.finds(action))).await;
-        let mut tx = runtime.ledger.begin().await?;
-        for (action, found) in due.iter().zip(answers) {
-            let Some(mut action) =
-                actions::lock(&mut tx, action.key).await?.filter(|action| action.state == State::Unknown)
-            else {
-                continue;
-            };
-            let reason = action
-                .reason
-                .as_deref()
-                .and_then(|reason| reason.split(" (lookup: ").next())
-                .unwrap_or_default()
-                .to_owned();
-            match found {
-                Ok(true) => {
-                    action.in_doubt = false;
-                    action.stop(
-                        State::Done,
-                        Some("the outcome was unknown, and the lookup found the result".into()),
-                        Timestamp::now(),
-                    );
-                    runtime.report([&action]);
-                }
-                Ok(false) => action.reason = Some(format!("{reason} (lookup: not found, which proves nothing)")),
-                Err(error) => action.reason = Some(format!("{reason} (lookup: {error})")),
-            }
-            actions::update(&mut tx, &[action]).await?;
-        }
-        tx.commit().await?;
+        let ask = async |key: &EffectKey| {
+            let found = self.finds(slice.action(*key)?.attempt_key(), &inputs.get(key)?.json).await;
+            Some(Command::Found(*key, found.map_err(Text::from)))
+        };
+        runtime.transact(join_all(keys.iter().map(ask)).await.into_iter().flatten().collect()).await?;
         Ok(Duration::ZERO)
     }
 
-    async fn finds(&self, action: &Action) -> Result<bool, String> {
-        let input: Value =
-            action.content.input.as_deref().and_then(|input| serde_json::from_str(input).ok()).unwrap_or_default();
-        let action = json!({ "key": action.attempt_key(), "input": input });
+    async fn finds(&self, key: EffectKey, input: &str) -> Result<bool, String> {
+        let action = json!({ "key": key, "input": serde_json::from_str::<Value>(input).unwrap_or_default() });
         let url = self.url.render(&Context::of_values(&json!({ "action": action }))).map_err(|error| error.0)?;
         let answer = http::send(self.client.get(url).headers(self.headers.clone()).timeout(TIMEOUT)).await;
         let answer = answer.map_err(|outcome| outcome.detail().unwrap_or_default().to_owned())?;

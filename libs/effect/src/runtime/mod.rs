@@ -1,26 +1,30 @@
-//! Runs one effect: a claimer that turns batches into actions, and a worker that carries out those left waiting.
+//! Runs one effect. Each of its tasks only builds commands for the machine, and does the I/O that the answers call for.
+//!
+//! The claimer turns batches from the stream into actions, and a worker attempts those that are left waiting. Side tasks
+//! look up unknown outcomes, ask providers about ties, and carry out erasures and imports.
 
-mod arbiter;
 mod breaker;
 mod claimer;
 pub(crate) mod lookup;
 mod remote;
-mod replays;
+mod requests;
+mod ties;
 mod transactional;
 
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
-use envelope::Key;
+use envelope::{EffectKey, KeyBuilder};
 use futures_util::{FutureExt, future::BoxFuture};
 use jiff::Timestamp;
 use ledger::{
-    Guard, Ledger,
-    effect::{Action, Heads, Lead, Standing, State, Trace},
+    Error, Ledger, Transaction,
+    effect::{Answers, Trace, Turn, queue},
 };
+use machine::{Action, Answer, Command, Policy, Slice, Status};
 use provider_api::Api;
 use stream::Stream;
 use telemetry::{
-    Process, Shutdown,
+    Process,
     trace::{self, Traced},
 };
 use tokio::sync::Notify;
@@ -28,7 +32,8 @@ use tracing::Span;
 
 use crate::{
     Definition,
-    settings::{Calls, Retries},
+    attempt::{Lease, Raw},
+    settings::Calls,
 };
 
 /// The longest that a worker sleeps. Work that its own process claims wakes it at once; this finds the rest.
@@ -37,22 +42,27 @@ const POLL: Duration = Duration::from_secs(1);
 /// The least that it sleeps while work is due that it cannot take, because another process has it.
 const BUSY_POLL: Duration = Duration::from_millis(50);
 
-const BEFORE_HISTORY: &str = "it arrived longer ago than `retention.history`, so it may have been acted on";
-
 pub(crate) enum Destination {
     Transactional(Arc<dyn transactional::Apply>),
     Remote(Arc<dyn remote::Connect>, Box<Calls>),
 }
 
-/// What the claimer and the worker of one effect share.
-struct Runtime {
+/// What the tasks of one effect share.
+pub(crate) struct Runtime {
     name: String,
     ledger: Ledger,
-    retries: Retries,
+    policy: Policy,
+    /// Wakes the worker.
     wake: Notify,
-    /// Whether a tie, or an unknown outcome, gets a time at which somebody is asked about it.
-    reads_ties: bool,
-    looks_up: bool,
+}
+
+/// What a task got when it asked for actions that are due.
+enum Taken<'a> {
+    Nothing {
+        wait: Duration,
+    },
+    /// The turn has an answer for each key.
+    Some(Box<Turn<'a>>, Vec<EffectKey>),
 }
 
 pub(crate) fn start(
@@ -60,85 +70,148 @@ pub(crate) fn start(
     stream: Arc<dyn Stream>,
     process: &mut Process,
 ) -> anyhow::Result<Option<SocketAddr>> {
-    let consumer = definition.consumer()?;
+    let (consumer, mut policy) = (definition.consumer()?, definition.policy.clone());
+    if let Destination::Remote(_, calls) = &definition.destination {
+        policy.terms.destination = KeyBuilder::new("destination").part(calls.destination.resolve().expose()).finish();
+    }
     let (name, ledger) = (definition.name.name.clone(), consumer.ledger.clone());
-    let lookup = match &definition.destination {
-        Destination::Remote(_, calls) => calls.lookup.as_ref().map(lookup::Lookup::new).transpose()?,
-        Destination::Transactional(_) => None,
-    };
+    let runtime = Arc::new(Runtime { name, ledger, policy, wake: Notify::new() });
+
     let mut apis = HashMap::new();
     for source in &definition.readable {
         apis.extend(Api::of(source)?.map(|api| (source.scope.source.clone(), api)));
     }
-    let (reads_ties, looks_up) = (!apis.is_empty(), lookup.is_some());
-    let runtime =
-        Arc::new(Runtime { name, ledger, retries: definition.retries, wake: Notify::new(), reads_ties, looks_up });
-    if let Some(lookup) = lookup {
-        process.spawn(repeat(runtime.clone(), process.shutdown.clone(), lookup, |lookup, runtime| {
-            lookup.step(runtime).boxed()
-        }));
+    let (planner, rules_hash) = (definition.planner.clone(), definition.rules_hash);
+    if !apis.is_empty() {
+        let reader = ties::Reader { apis, planner: planner.clone(), rules_hash };
+        repeat(process, &runtime, reader, |reader, runtime| reader.step(runtime).boxed());
     }
-    if reads_ties {
-        let arbiter = arbiter::Arbiter { apis, planner: definition.planner.clone() };
-        process.spawn(repeat(runtime.clone(), process.shutdown.clone(), arbiter, |arbiter, runtime| {
-            arbiter.step(runtime).boxed()
-        }));
-    }
-    let condition = process.health.condition(format!("{} worker", consumer.name), false);
-    let shutdown = process.shutdown.clone();
 
-    let (in_claim, api) = match &definition.destination {
+    let (condition, shutdown) =
+        (process.health.condition(format!("{} worker", consumer.name), false), process.shutdown.clone());
+    let (hooks, api) = match &definition.destination {
         Destination::Transactional(effect) => {
             let api = effect.serve(&runtime.ledger, process)?;
             process.spawn(transactional::work(runtime.clone(), effect.clone(), condition, shutdown));
-            (Some(effect.clone()), api)
+            (requests::Hooks::Transactional(effect.clone()), api)
         }
         Destination::Remote(effect, calls) => {
+            if let Some(lookup) = &calls.lookup {
+                repeat(process, &runtime, lookup::Lookup::new(lookup)?, |lookup, runtime| lookup.step(runtime).boxed());
+            }
+            let client = effect.connect()?;
             process.spawn(
-                remote::Worker::new(runtime.clone(), effect.connect()?, (**calls).clone()).run(condition, shutdown),
+                remote::Worker::new(runtime.clone(), client.clone(), (**calls).clone()).run(condition, shutdown),
             );
-            (None, None)
+            (requests::Hooks::Remote(client), None)
         }
     };
+    let in_claim = if let requests::Hooks::Transactional(effect) = &hooks { Some(effect.clone()) } else { None };
+    let key = definition.name.key.clone();
+    let requests = requests::Requests { hooks, effect: key.clone(), sources: definition.sources.clone() };
+    repeat(process, &runtime, requests, |requests, runtime| requests.step(runtime).boxed());
+
+    let retention = definition.retention;
+    let claimer = claimer::Claimer { runtime, key, retention, planner, rules_hash, in_claim, is_careful: false.into() };
     // An API must keep its traffic while the broker is down, or while the rules are being changed.
-    let claimer = claimer::Claimer {
-        runtime,
-        key: definition.name.key.clone(),
-        retention: definition.retention,
-        planner: definition.planner.clone(),
-        in_claim,
-    };
     consumer.start(claimer, stream, api.is_none(), process);
     Ok(api)
 }
 
 /// Runs a side task, whose step gives how long to wait. The worker's condition already reports a database that is down.
-async fn repeat<T>(
-    runtime: Arc<Runtime>,
-    shutdown: Shutdown,
+fn repeat<T: Send + Sync + 'static>(
+    process: &mut Process,
+    runtime: &Arc<Runtime>,
     task: T,
-    step: for<'a> fn(&'a T, &'a Runtime) -> BoxFuture<'a, Result<Duration, ledger::Error>>,
+    step: for<'a> fn(&'a T, &'a Runtime) -> BoxFuture<'a, Result<Duration, Error>>,
 ) {
-    let repeat = async {
-        loop {
-            tokio::time::sleep(consumer::in_time(step(&task, &runtime)).await.unwrap_or(POLL)).await;
-        }
-    };
-    shutdown.run_until_cancelled(repeat).await;
+    let (runtime, shutdown) = (runtime.clone(), process.shutdown.clone());
+    process.spawn(async move {
+        let repeat = async {
+            loop {
+                tokio::time::sleep(consumer::in_time(step(&task, &runtime)).await.unwrap_or(POLL)).await;
+            }
+        };
+        shutdown.run_until_cancelled(repeat).await;
+    });
 }
 
 impl Runtime {
-    /// The span of the action's next attempt, in its delivery's trace.
-    fn span(&self, action: &Action) -> Span {
-        let Some(Trace { traceparent, source, event_id, event_type }) = &action.content.trace else {
-            return Span::none();
+    /// Has the machine take the commands, in a transaction of their own.
+    pub(crate) async fn transact(&self, commands: Vec<Command>) -> Result<Answers, Error> {
+        ledger::retry_races(|| async {
+            let tx = self.ledger.begin().await?;
+            let (answers, slice) =
+                ledger::transact(tx, commands.clone(), &self.policy, Timestamp::now()).await?.commit().await?;
+            self.report(&slice).await;
+            Ok(answers)
+        })
+        .await
+    }
+
+    /// Gives the machine a command for each of up to `limit` actions with this status that are due.
+    async fn take(
+        &self,
+        status: Status,
+        limit: usize,
+        command: impl Fn(EffectKey) -> Command,
+    ) -> Result<Taken<'_>, Error> {
+        let mut tx = self.ledger.begin().await?;
+        let keys = queue::due(&mut tx, status, limit, Timestamp::now()).await?;
+        self.take_these(tx, status, keys, command).await
+    }
+
+    async fn take_these(
+        &self,
+        mut tx: Transaction,
+        status: Status,
+        keys: Vec<EffectKey>,
+        command: impl Fn(EffectKey) -> Command,
+    ) -> Result<Taken<'_>, Error> {
+        if keys.is_empty() {
+            let next = queue::next_due(&mut tx, status).await?;
+            let wait = next.map(|due| due.duration_since(Timestamp::now()).try_into().unwrap_or_default());
+            return Ok(Taken::Nothing { wait: wait.unwrap_or(POLL).clamp(BUSY_POLL, POLL) });
+        }
+        let turn =
+            ledger::transact(tx, keys.iter().copied().map(command).collect(), &self.policy, Timestamp::now()).await?;
+        Ok(if turn.answers.iter().all(Result::is_err) {
+            Taken::Nothing { wait: POLL }
+        } else {
+            Taken::Some(Box::new(turn), keys)
+        })
+    }
+
+    /// The attempts for those of `keys` that were leased. `answers` are the machine's, one for each key.
+    async fn attempts(
+        &self,
+        turn: &mut Turn<'_>,
+        keys: &[EffectKey],
+        answers: Answers,
+        lease: impl Fn(&Action) -> Option<Lease>,
+    ) -> Result<Vec<Raw>, Error> {
+        let leased = |(key, answer): (&EffectKey, _)| {
+            if let Ok(Answer::Leased(leased)) = answer { Some((*key, leased)) } else { None }
         };
-        let (name, attempt) = (&self.name, i64::from(action.attempts) + 1);
+        let leased = Vec::from_iter(keys.iter().zip(answers).filter_map(leased));
+        let mut inputs = turn.inputs(&ledger::column(&leased, |(key, _)| *key)).await?;
+        let attempt = |(key, leased)| {
+            let (action, input) = (turn.slice().action(key)?, inputs.remove(&key));
+            let span = self.span(action, input.as_ref().and_then(|input| input.trace.as_ref()));
+            Some(Raw::of(action, leased, input.map(|input| input.json).unwrap_or_default(), lease(action), span))
+        };
+        Ok(leased.into_iter().filter_map(attempt).collect())
+    }
+
+    /// The span of the action's next attempt, in its delivery's trace.
+    fn span(&self, action: &Action, trace: Option<&Trace>) -> Span {
+        let Some(Trace { traceparent, source, event_id, event_type }) = trace else { return Span::none() };
+        let (name, attempt) = (&self.name, i64::from(action.tally().attempts) + 1);
         let span = telemetry::span!(
             format_args!("attempt {name}"),
             "client",
             effect = name,
-            rule = action.rule,
+            rule = action.origin().rule.name,
             attempt,
             source,
             event.id = event_id,
@@ -147,55 +220,48 @@ impl Runtime {
         span.child_of(traceparent)
     }
 
-    /// Has an action that has just become unknown looked up, if the effect has a lookup.
-    fn schedule_lookup(&self, action: &mut Action, now: Timestamp) {
-        if self.looks_up && action.state == State::Unknown {
-            (action.attempt_at, action.due_at) = (Some(now), Some(now));
-        }
-    }
-
-    /// Gives what a pending action is to write, or stops it: it is stale, tied, or too late.
-    fn judge(&self, action: &mut Action, heads: &HashMap<Key, Heads>, now: Timestamp) -> Option<Lead> {
-        let order = action.resource.and_then(|resource| heads.get(&resource)).zip(action.content.claim.as_ref());
-        let order = order.filter(|_| !Guard::Position.is_off());
-        match order.map_or(Standing::Leads(Lead::default()), |(heads, claim)| heads.standing(action.key, claim)) {
-            Standing::Stale(reason) => action.stop(State::Stale, Some(reason), now),
-            Standing::Tied(reason) => {
-                action.stop(State::Held, Some(reason), now);
-                action.due_at = self.reads_ties.then_some(now);
-            }
-            Standing::Leads(lead) => {
-                action.expire(self.retries.policy, now);
-                self.schedule_lookup(action, now);
-                return (action.state == State::Pending).then_some(lead);
-            }
-        }
-        None
-    }
-
-    /// Counts and logs what a committed transaction did. Reasons stay in the ledger, as they can quote a payload.
-    fn report<'a>(&self, actions: impl IntoIterator<Item = &'a Action>) {
-        let mut counts = HashMap::<_, u64>::new();
+    /// Counts and logs what a committed transaction did, and wakes the worker if it has left work. A reason's text stays in
+    /// the ledger, as it can quote a payload.
+    async fn report(&self, slice: &Slice) {
+        let (mut counts, mut troubled) = (HashMap::<_, u64>::new(), Vec::new());
         let latency = metrics::histogram!("hooklatch_action_seconds", "effect" => self.name.clone());
-        for action in actions {
-            let Some(result) = action.result() else { continue };
+        for (action, result) in slice.changes().results().filter_map(|(key, result)| Some((slice.action(key)?, result)))
+        {
             *counts.entry(result).or_default() += 1;
-            if let (State::Done, Some(finished_at)) = (action.state, action.finished_at) {
-                latency.record(finished_at.duration_since(action.created_at).as_secs_f64());
-            } else if action.state.needs_a_person() {
-                let trace_id = action.content.trace.as_ref().and_then(|trace| trace::id(&trace.traceparent));
-                tracing::warn!(trace_id, effect = self.name, rule = action.rule, action = %action.key, state = result, "an action needs a person");
+            match action.ending() {
+                Some(ending) if ending.status == Status::Done => {
+                    latency.record(ending.at.duration_since(action.origin().created_at).as_secs_f64());
+                }
+                _ => troubled.extend(action.status().needs_a_person().then_some(action)),
             }
         }
         for (result, count) in counts {
             metrics::counter!("hooklatch_action_results_total", "effect" => self.name.clone(), "result" => result)
                 .increment(count);
         }
-    }
-}
+        if slice
+            .changes()
+            .actions
+            .iter()
+            .any(|key| slice.action(*key).is_some_and(|action| action.status() == Status::Pending))
+        {
+            self.wake.notify_one();
+        }
 
-/// How long to sleep, given when the next action is due.
-fn until(next_due: Option<Timestamp>) -> Duration {
-    let wait = next_due.map(|due| due.duration_since(Timestamp::now()).try_into().unwrap_or_default());
-    wait.unwrap_or(POLL).clamp(BUSY_POLL, POLL)
+        let keys = ledger::column(&troubled, |action| action.key());
+        let read = async { queue::traces(&mut self.ledger.begin().await?, &keys).await };
+        let traces =
+            if trace::is_on() && !keys.is_empty() { read.await.unwrap_or_default() } else { Default::default() };
+        for action in troubled {
+            tracing::warn!(
+                trace_id = traces.get(&action.key()).and_then(|trace| trace::id(&trace.traceparent)),
+                effect = self.name,
+                rule = action.origin().rule.name,
+                action = %action.key(),
+                state = action.status().word(),
+                reason_code = action.reason().map(machine::Reason::code),
+                "an action needs a person"
+            );
+        }
+    }
 }

@@ -1,6 +1,4 @@
-//! Attempts at a remote destination. No transaction spans a call: the worker commits a lease, calls, and then records
-//! the outcome only if it still has that lease. If it dies in between, the lease ends and another worker closes the
-//! attempt: as a retry if "sending" was never committed, and otherwise as unknown.
+//! Attempts at a remote destination. No transaction spans a call: the worker commits a lease, calls, and then reports.
 
 use std::{
     collections::HashMap,
@@ -14,22 +12,22 @@ use std::{
 
 use async_trait::async_trait;
 use consumer::in_time;
-use envelope::Key;
+use envelope::{EffectKey, Key, LeaseId};
 use futures_util::FutureExt;
 use governor::{DefaultDirectRateLimiter, Quota};
 use jiff::Timestamp;
 use ledger::{
-    Error, Transaction,
-    effect::{Action, Guarantee, Outcome, State, actions, pauses, resources},
+    Error,
+    effect::{pauses, queue},
 };
+use machine::{Action, Answer, Command, Guarantee, Outcome, Status};
 use telemetry::{Condition, Shutdown, trace::Traced};
 use tokio::{task::JoinSet, time::Instant};
 use tracing::Instrument;
-use uuid::Uuid;
 
-use super::{POLL, Runtime, breaker::Breaker, until};
+use super::{POLL, Runtime, Taken, breaker::Breaker};
 use crate::{
-    Remote,
+    Counts, Erasure, Remote,
     attempt::{Lease, Raw},
     settings::Calls,
 };
@@ -41,6 +39,7 @@ pub(crate) trait Connect: Send + Sync {
 #[async_trait]
 pub(crate) trait Call: Send + Sync {
     async fn call(&self, attempts: &[Raw], guarantee: Guarantee) -> Vec<Outcome>;
+    async fn erase(&self, erasure: &Erasure) -> anyhow::Result<Counts>;
 }
 
 impl<E: Remote> Connect for E {
@@ -70,12 +69,23 @@ impl<E: Remote> Call for Client<E> {
         let missing = || Outcome::Unknown("the effect gave no outcome".into());
         stopped.into_iter().map(|stopped| stopped.or_else(|| outcomes.next()).unwrap_or_else(missing)).collect()
     }
+
+    async fn erase(&self, erasure: &Erasure) -> anyhow::Result<Counts> {
+        E::erase(&self.0, erasure).await
+    }
 }
 
 /// What one call came to.
-struct Answer {
-    outcomes: Vec<(Key, Outcome)>,
+struct Ended {
+    outcomes: Vec<(EffectKey, Outcome)>,
     is_probe: bool,
+}
+
+/// An attempt whose call is out.
+struct Running {
+    lease: LeaseId,
+    number: u32,
+    first_attempt_at: Option<Timestamp>,
 }
 
 pub(super) struct Worker {
@@ -84,10 +94,10 @@ pub(super) struct Worker {
     settings: Calls,
     limiter: Option<Arc<DefaultDirectRateLimiter>>,
     breaker: Breaker,
-    calls: JoinSet<Answer>,
-    running: HashMap<Key, Action>,
+    calls: JoinSet<Ended>,
+    running: HashMap<EffectKey, Running>,
     /// Kept until they are stored, through a database outage too: dropped, a mail that went would become unknown.
-    ended: Vec<Action>,
+    reports: Vec<Command>,
     next_upkeep: Instant,
     was_paused: bool,
 }
@@ -97,10 +107,10 @@ impl Worker {
         let quota = settings.rate.and_then(|rate| Quota::with_period(rate.interval));
         Self {
             limiter: quota.map(|quota| Arc::new(DefaultDirectRateLimiter::direct(quota))),
-            breaker: Breaker::new(runtime.retries),
+            breaker: Breaker::new(runtime.policy.clone()),
             calls: JoinSet::new(),
             running: HashMap::new(),
-            ended: Vec::new(),
+            reports: Vec::new(),
             next_upkeep: Instant::now(),
             was_paused: false,
             runtime,
@@ -118,19 +128,19 @@ impl Worker {
                 (_, Some((reason, _))) => condition.failing(format!("paused: {reason}")),
                 _ => condition.ok(),
             }
-            if is_draining && self.calls.is_empty() && self.ended.is_empty() {
+            if is_draining && self.calls.is_empty() && self.reports.is_empty() {
                 return;
             }
 
             let wait = wait.map_or(POLL / 4, |wait| wait.min(self.next_upkeep - Instant::now()));
             tokio::select! {
-                Some(Ok(answer)) = self.calls.join_next() => self.settle(answer),
+                Some(Ok(ended)) = self.calls.join_next() => self.observe(ended),
                 () = self.runtime.wake.notified() => {}
                 () = tokio::time::sleep(wait) => {}
                 () = shutdown.cancelled(), if !is_draining => {}
             }
-            while let Some(Ok(answer)) = self.calls.try_join_next() {
-                self.settle(answer);
+            while let Some(Ok(ended)) = self.calls.try_join_next() {
+                self.observe(ended);
             }
         }
     }
@@ -140,7 +150,7 @@ impl Worker {
         self.record().await?;
         if Instant::now() >= self.next_upkeep {
             self.upkeep().await?;
-            self.next_upkeep = Instant::now() + POLL.min(self.settings.lease / 4);
+            self.next_upkeep = Instant::now() + POLL.min(self.runtime.policy.lease / 4);
         }
         let free_calls = self.settings.concurrency.saturating_sub(self.calls.len());
         match self.breaker.pause() {
@@ -152,143 +162,88 @@ impl Worker {
         }
     }
 
-    fn settle(&mut self, Answer { outcomes, is_probe }: Answer) {
-        let (retries, now) = (self.runtime.retries, Timestamp::now());
+    fn observe(&mut self, Ended { outcomes, is_probe }: Ended) {
+        let now = Timestamp::now();
         for (key, outcome) in outcomes {
-            let Some(mut action) = self.running.remove(&key) else { continue };
+            let Some(Running { lease, number, first_attempt_at }) = self.running.remove(&key) else { continue };
             // A probe is free, but not for an action that has itself been failing for all of `retry_for`.
-            let is_spent = action.first_attempt_at.is_some_and(|first| now >= first + retries.policy.retry_for);
-            let observed = self.breaker.observe(key, action.attempts + 1, is_probe, outcome.clone(), Instant::now());
-            let outcome = if is_spent { outcome } else { observed };
-            action.settle(outcome, retries.policy, retries.backoff(action.attempts), now);
-            self.ended.push(action);
+            let is_spent = first_attempt_at.is_some_and(|first| now >= first + self.runtime.policy.retry_for);
+            let observed = self.breaker.observe(key, number, is_probe, outcome.clone(), Instant::now());
+            self.reports.push(Command::Report(key, lease, if is_spent { outcome } else { observed }));
         }
     }
 
     async fn record(&mut self) -> Result<(), Error> {
-        if self.ended.is_empty() {
+        if self.reports.is_empty() {
             return Ok(());
         }
-        let mut tx = self.runtime.ledger.begin().await?;
-        // A copy, because this transaction may fail and be made again.
-        let mut ended = self.ended.clone();
-        self.follow_up(&mut tx, &mut ended).await?;
-        let written = actions::update(&mut tx, &ended).await?;
-        tx.commit().await?;
-        if let count @ 1.. = self.ended.len() - written.len() {
-            tracing::warn!(
-                effect = self.runtime.name,
-                count,
-                "attempts ended after their lease; their successors' records stand"
-            );
+        let answers = self.runtime.transact(self.reports.clone()).await?;
+        if let count @ 1.. = answers.iter().filter(|answer| **answer == Ok(Answer::TooLate)).count() {
+            let effect = &self.runtime.name;
+            tracing::warn!(effect, count, "attempts ended after their lease; their successors' records stand");
         }
-        self.runtime.report(written);
-        self.ended.clear();
+        self.reports.clear();
         Ok(())
-    }
-
-    /// What the end of an attempt brings on: a lookup, another write, or a wait for the resource's newer actions.
-    async fn follow_up(&self, tx: &mut Transaction, ended: &mut [Action]) -> Result<(), Error> {
-        let now = Timestamp::now();
-        ended.iter_mut().for_each(|action| self.runtime.schedule_lookup(action, now));
-        let before = resources::lock(tx, ended).await?;
-        let mut heads = before.clone();
-        for action in ended {
-            if let Some(heads) = action.resource.and_then(|resource| heads.get_mut(&resource)) {
-                action.allow_for_late_landing(
-                    heads,
-                    self.runtime.retries.policy.guarantee,
-                    self.settings.settle_time,
-                    now,
-                );
-            }
-        }
-        resources::save_changed(tx, &before, &heads, now).await
     }
 
     /// Renews this worker's leases, and closes the attempts of workers that let theirs end.
     async fn upkeep(&mut self) -> Result<(), Error> {
-        let (mut tx, retries, now) = (self.runtime.ledger.begin().await?, self.runtime.retries, Timestamp::now());
-        let leases: Vec<_> = self.running.values().filter_map(|action| Some((action.key, action.lease?))).collect();
-        if !leases.is_empty() {
-            actions::renew(&mut tx, &leases, now + self.settings.lease).await?;
-        }
+        let mut tx = self.runtime.ledger.begin().await?;
         let pause = self.breaker.pause().map(|(reason, _)| reason);
-        if std::mem::replace(&mut self.was_paused, pause.is_some()) || pause.is_some() {
+        if self.was_paused || pause.is_some() {
             pauses::set(&mut tx, "destination", pause).await?;
         }
-        let mut abandoned = actions::due(&mut tx, State::Running, 1000, now).await?;
-        for action in &mut abandoned {
-            let outcome = Action::silence(action.sending, "the worker stopped");
-            action.settle(outcome, retries.policy, retries.backoff(action.attempts), now);
-        }
-        self.follow_up(&mut tx, &mut abandoned).await?;
-        actions::update(&mut tx, &abandoned).await?;
+        let abandoned = queue::due(&mut tx, Status::Running, 1000, Timestamp::now()).await?;
         tx.commit().await?;
-        self.runtime.report(&abandoned);
-        Ok(())
+        self.was_paused = pause.is_some();
+
+        let renewals = self.running.iter().map(|(key, running)| Command::Renew(*key, running.lease));
+        let commands = Vec::from_iter(renewals.chain(abandoned.into_iter().map(Command::Expire)));
+        if commands.is_empty() { Ok(()) } else { self.runtime.transact(commands).await.map(drop) }
     }
 
     async fn take(&mut self, limit: usize, is_probe: bool) -> Result<Duration, Error> {
-        let (mut tx, now) = (self.runtime.ledger.begin().await?, Timestamp::now());
-        if pauses::is_held_by_operator(&mut tx).await? {
-            return Ok(POLL);
-        }
-        let mut due = if is_probe { actions::untried(&mut tx, now).await? } else { Vec::new() };
-        if due.is_empty() {
-            due = actions::due(&mut tx, State::Pending, limit, now).await?;
+        let (runtime, id) = (self.runtime.clone(), LeaseId::from(Key::new_v4()));
+        let (mut tx, now) = (runtime.ledger.begin().await?, Timestamp::now());
+        let mut keys = if is_probe { queue::untried(&mut tx, now).await? } else { Vec::new() };
+        if keys.is_empty() {
+            keys = queue::due(&mut tx, Status::Pending, limit, now).await?;
         }
         // After a stall, an action can be pending again while this worker's call for it is still out.
-        due.retain(|action| !self.running.contains_key(&action.key));
-        if due.is_empty() {
-            return Ok(until(actions::next_due(&mut tx, State::Pending).await?));
-        }
-        let heads = resources::lock(&mut tx, &due).await?;
-        let mut busy = resources::busy(&mut tx, heads.keys().copied().collect()).await?;
+        keys.retain(|key| !self.running.contains_key(key));
+        let (mut turn, keys) =
+            match runtime.take_these(tx, Status::Pending, keys, |key| Command::Lease(key, id)).await? {
+                Taken::Nothing { wait } => return Ok(wait),
+                Taken::Some(turn, keys) => (turn, keys),
+            };
+        let lease = |action: &Action| {
+            Some(Lease { runtime: runtime.clone(), id, sending: Arc::new(AtomicBool::new(action.is_sending())) })
+        };
+        let answers = std::mem::take(&mut turn.answers);
+        let attempts = runtime.attempts(&mut turn, &keys, answers, lease).await?;
+        let (_, slice) = turn.commit().await?;
 
-        let mut attempts = Vec::new();
-        for action in &mut due {
-            let Some(parts) = self.runtime.judge(action, &heads, now) else { continue };
-            if action
-                .resource
-                .and_then(|resource| heads.get(&resource))
-                .is_some_and(|heads| action.wait_out_doubt(heads, now))
-            {
-                continue;
-            }
-            if action.resource.is_none_or(|resource| busy.insert(resource)) {
-                let token = Uuid::new_v4();
-                action.start(self.runtime.retries.policy, token, now + self.settings.lease, now);
-                let lease = Lease {
-                    ledger: self.runtime.ledger.clone(),
-                    token,
-                    sending: Arc::new(AtomicBool::new(action.sending)),
-                };
-                attempts.push(Raw::of(action, parts, Some(lease), self.runtime.span(action)));
-            }
+        for attempt in &attempts {
+            let first_attempt_at = slice.action(attempt.action).and_then(|action| action.tally().first_attempt_at);
+            self.running.insert(attempt.action, Running { lease: id, number: attempt.number, first_attempt_at });
         }
-        actions::update(&mut tx, &due).await?;
-        tx.commit().await?;
-        self.runtime.report(&due);
-
-        let started = due.into_iter().filter(|action| action.state == State::Running);
-        self.running.extend(started.map(|action| (action.key, Action { fence: action.lease, ..action })));
         for attempts in attempts.chunks(self.settings.batch) {
             self.call(attempts.to_vec(), is_probe);
         }
+        runtime.report(&slice).await;
         Ok(Duration::ZERO)
     }
 
     fn call(&mut self, attempts: Vec<Raw>, is_probe: bool) {
         let (client, limiter) = (self.client.clone(), self.limiter.clone());
-        let (timeout, guarantee) = (self.settings.timeout, self.runtime.retries.policy.guarantee);
+        let (timeout, guarantee) = (self.settings.timeout, self.runtime.policy.terms.guarantee);
         self.calls.spawn(async move {
             if let Some(limiter) = limiter {
                 limiter.until_ready().await;
             }
             let silence = |cause| {
                 let is_sending = |attempt: &Raw| attempt.lease.as_ref().is_some_and(|lease| lease.sending.load(SeqCst));
-                attempts.iter().map(|attempt| Action::silence(is_sending(attempt), cause)).collect()
+                attempts.iter().map(|attempt| Outcome::of_silence(is_sending(attempt), cause)).collect()
             };
             // The destination gets this span as its `traceparent`.
             let span = match &attempts[..] {
@@ -308,7 +263,7 @@ impl Worker {
             for (attempt, outcome) in attempts.iter().zip(&outcomes) {
                 attempt.span.outcome(outcome.word(), !matches!(outcome, Outcome::Done(_)));
             }
-            Answer { outcomes: attempts.iter().map(|attempt| attempt.action).zip(outcomes).collect(), is_probe }
+            Ended { outcomes: attempts.iter().map(|attempt| attempt.action).zip(outcomes).collect(), is_probe }
         });
     }
 }

@@ -1,5 +1,5 @@
-//! Attempts in the ledger's own transaction. They need no lease: the row lock excludes rivals, and a crash undoes
-//! the effect along with its record.
+//! Attempts in the ledger's own transaction. An action is leased, applied and reported in one turn, so no other process
+//! ever sees it running, and a crash undoes the effect along with its record.
 
 use std::{
     net::SocketAddr,
@@ -9,25 +9,28 @@ use std::{
 };
 
 use async_trait::async_trait;
+use envelope::{EffectKey, Key, LeaseId};
 use futures_util::FutureExt;
 use jiff::Timestamp;
 use ledger::{
     Error, Ledger, Transaction,
-    effect::{Action, Lead, Outcome, State, actions, pauses, resources},
+    effect::{Answers, Turn},
 };
-use sqlx::{Connection, Executor};
+use machine::{Command, Outcome, Status};
+use sqlx::{AssertSqlSafe, Connection, Executor};
 use telemetry::{Condition, Process, Shutdown, trace::Traced};
 
-use super::{POLL, Runtime, until};
-use crate::{Transactional, attempt::Raw};
+use super::{POLL, Runtime, Taken};
+use crate::{Counts, Erasure, Import, Transactional, attempt::Raw};
 
 /// A locked row or a slow statement must not stall the batch. A deferred constraint must fail here, not at commit.
-const ENTER: &str = "savepoint attempt; set local lock_timeout = '100ms'; set local statement_timeout = '5s'; set constraints all immediate";
+pub(super) const LIMITS: &str =
+    "set local lock_timeout = '100ms'; set local statement_timeout = '5s'; set constraints all immediate";
 const KEEP: &str = "release attempt; set local lock_timeout to default; set local statement_timeout to default";
 const UNDO: &str = "rollback to attempt; release attempt";
 
 /// Many statements, each in time, could outlast the transaction's own limit, and it would be made again for ever.
-pub(super) const APPLY_WITHIN: Duration = Duration::from_secs(10);
+const APPLY_WITHIN: Duration = Duration::from_secs(10);
 
 /// How long a transaction goes on trying actions one by one. The rest stay pending, with no attempt spent.
 const SINGLY_FOR: Duration = Duration::from_secs(1);
@@ -38,6 +41,8 @@ const BATCH: usize = 200;
 pub(crate) trait Apply: Send + Sync {
     async fn migrate(&self, tx: &mut Transaction) -> anyhow::Result<()>;
     async fn apply(&self, tx: &mut Transaction, attempts: &[Raw]) -> Result<Vec<Outcome>, Outcome>;
+    async fn erase(&self, tx: &mut Transaction, erasure: &Erasure) -> anyhow::Result<Counts>;
+    async fn import(&self, tx: &mut Transaction, import: &Import<'_>) -> anyhow::Result<u64>;
     fn serve(&self, ledger: &Ledger, process: &mut Process) -> anyhow::Result<Option<SocketAddr>>;
 }
 
@@ -57,6 +62,14 @@ impl<E: Transactional> Apply for E {
         }
     }
 
+    async fn erase(&self, tx: &mut Transaction, erasure: &Erasure) -> anyhow::Result<Counts> {
+        Transactional::erase(self, tx, erasure).await
+    }
+
+    async fn import(&self, tx: &mut Transaction, import: &Import<'_>) -> anyhow::Result<u64> {
+        Transactional::import(self, tx, import).await
+    }
+
     fn serve(&self, ledger: &Ledger, process: &mut Process) -> anyhow::Result<Option<SocketAddr>> {
         Transactional::serve(self, ledger, process)
     }
@@ -72,60 +85,99 @@ fn classify(error: &sqlx::Error) -> Outcome {
     }
 }
 
-/// Tries the actions, each with the parts that it leads: all at once, and if that fails one by one. Gives how many it
-/// got to, if it ran out of time for the rest.
-pub(super) async fn attempt(
+/// Attempts the actions that a claim has just planned. Without care, any failure fails the whole claim.
+pub(super) async fn attempt_new(
     runtime: &Runtime,
     effect: &dyn Apply,
-    tx: &mut Transaction,
-    ready: Vec<(&mut Action, Lead)>,
-) -> Result<Option<usize>, Error> {
-    if ready.is_empty() {
-        return Ok(None);
+    turn: &mut Turn<'_>,
+    is_careful: bool,
+) -> Result<(), Error> {
+    let (started, lease) = (Instant::now(), Key::new_v4().into());
+    // A resource has one attempt at a time, so an action that writes other parts of it goes in a later round. What is left
+    // after the time for this is for the worker.
+    while started.elapsed() < SINGLY_FOR {
+        let now = Timestamp::now();
+        let mut keys = turn.slice().due(now);
+        let is_untried = |key: &EffectKey| turn.slice().action(*key).is_some_and(|action| action.reason().is_none());
+        keys.retain(|key| turn.slice().changes().contents.contains_key(key) && is_untried(key));
+        let answers = Vec::from_iter(keys.iter().map(|key| turn.step(Command::Lease(*key, lease), now)));
+        let attempts = runtime.attempts(turn, &keys, answers, |_| None).await?;
+        if attempts.is_empty() {
+            break;
+        }
+        let outcomes = match is_careful {
+            true => apply_with_care(effect, &mut turn.tx, &attempts).await?,
+            false => {
+                Some(apply(effect, &mut turn.tx, &attempts).await).filter(|all| are_done(all)).ok_or(Error::Race)?
+            }
+        };
+        record(turn, lease, attempts, outcomes);
     }
-    let (attempts, actions): (Vec<_>, Vec<_>) =
-        ready.into_iter().map(|(action, parts)| (Raw::of(action, parts, None, runtime.span(action)), action)).unzip();
-    let (mut outcomes, is_kept) = apply(effect, tx, &attempts).await?;
-    if !is_kept && attempts.len() > 1 {
+    Ok(())
+}
+
+fn are_done(outcomes: &[Outcome]) -> bool {
+    outcomes.iter().all(|outcome| matches!(outcome, Outcome::Done(_)))
+}
+
+/// An attempt without an outcome was not made, for lack of time.
+fn record(turn: &mut Turn, lease: LeaseId, attempts: Vec<Raw>, outcomes: Vec<Outcome>) {
+    let (now, mut outcomes) = (Timestamp::now(), outcomes.into_iter());
+    for attempt in attempts {
+        // The write was rolled back, so there is no doubt. And with the ledger up, there is no destination to wait for.
+        let outcome = outcomes.next().map(|outcome| match outcome {
+            Outcome::Unknown(reason) | Outcome::Inconclusive(reason) | Outcome::Pause { reason, .. } => {
+                Outcome::retry(reason)
+            }
+            outcome => outcome,
+        });
+        outcome.iter().for_each(|outcome| attempt.span.outcome(outcome.word(), !matches!(outcome, Outcome::Done(_))));
+        let report = |outcome| Command::Report(attempt.action, lease, outcome);
+        let _ = turn.step(outcome.map_or(Command::GiveBack(attempt.action, lease), report), now);
+    }
+}
+
+/// Tries all at once, and if that fails one by one, for as long as there is time.
+async fn apply_with_care(effect: &dyn Apply, tx: &mut Transaction, attempts: &[Raw]) -> Result<Vec<Outcome>, Error> {
+    let mut outcomes = apply_under_savepoint(effect, tx, attempts).await?;
+    if !are_done(&outcomes) && attempts.len() > 1 {
         outcomes.clear();
         let started = Instant::now();
         for attempt in attempts.chunks(1).take_while(|_| started.elapsed() < SINGLY_FOR) {
-            outcomes.extend(apply(effect, tx, attempt).await?.0);
+            outcomes.extend(apply_under_savepoint(effect, tx, attempt).await?);
         }
     }
-
-    let (now, reached) = (Timestamp::now(), (outcomes.len() < attempts.len()).then_some(outcomes.len()));
-    for ((action, outcome), attempt) in actions.into_iter().zip(outcomes).zip(attempts) {
-        // The write was rolled back, so there is no doubt. And with the ledger up, there is no destination to wait for.
-        let outcome = match outcome {
-            Outcome::Unknown(reason) | Outcome::Pause { reason, .. } => Outcome::retry(reason),
-            outcome => outcome,
-        };
-        attempt.span.outcome(outcome.word(), !matches!(outcome, Outcome::Done(_)));
-        action.settle(outcome, runtime.retries.policy, runtime.retries.backoff(action.attempts), now);
-    }
-    Ok(reached)
+    Ok(outcomes)
 }
 
-/// Applies under a savepoint, which is kept only if every attempt is done.
-async fn apply(effect: &dyn Apply, tx: &mut Transaction, attempts: &[Raw]) -> Result<(Vec<Outcome>, bool), Error> {
-    tx.execute(ENTER).await?;
-    let mut outcomes = match tokio::time::timeout(APPLY_WITHIN, effect.apply(tx, attempts)).await {
+/// The savepoint is kept only if every attempt is done.
+async fn apply_under_savepoint(
+    effect: &dyn Apply,
+    tx: &mut Transaction,
+    attempts: &[Raw],
+) -> Result<Vec<Outcome>, Error> {
+    tx.execute(sqlx::raw_sql(AssertSqlSafe(format!("savepoint attempt; {LIMITS}")))).await?;
+    let mut outcomes = apply(effect, tx, attempts).await;
+    if are_done(&outcomes) {
+        if tx.execute(KEEP).await.is_ok() {
+            return Ok(outcomes);
+        }
+        outcomes = vec![Outcome::retry("the effect reported success after a statement had failed")];
+    }
+    tx.execute(UNDO).await?;
+    Ok(outcomes)
+}
+
+/// A failure of the whole is one outcome.
+async fn apply(effect: &dyn Apply, tx: &mut Transaction, attempts: &[Raw]) -> Vec<Outcome> {
+    match tokio::time::timeout(APPLY_WITHIN, effect.apply(tx, attempts)).await {
         Ok(outcomes) => outcomes.unwrap_or_else(|failure| vec![failure]),
         Err(_) => {
             // Waits for the statement that is under way, whose failure would otherwise be taken for the rollback's.
             let _ = tx.ping().await;
             vec![Outcome::retry("the attempt timed out")]
         }
-    };
-    if outcomes.iter().all(|outcome| matches!(outcome, Outcome::Done(_))) {
-        if tx.execute(KEEP).await.is_ok() {
-            return Ok((outcomes, true));
-        }
-        outcomes = vec![Outcome::retry("the effect reported success after a statement had failed")];
     }
-    tx.execute(UNDO).await?;
-    Ok((outcomes, false))
 }
 
 /// Takes up the actions that their claim left pending.
@@ -149,20 +201,19 @@ pub(super) async fn work(runtime: Arc<Runtime>, effect: Arc<dyn Apply>, conditio
 
 /// Gives how long to wait before looking again. Slow actions lower `limit`, or most time would go on batches that fail.
 async fn work_once(runtime: &Runtime, effect: &dyn Apply, limit: &mut usize) -> Result<Duration, Error> {
-    let (mut tx, now) = (runtime.ledger.begin().await?, Timestamp::now());
-    if pauses::is_held_by_operator(&mut tx).await? {
-        return Ok(POLL);
+    let lease = Key::new_v4().into();
+    let (mut turn, keys) = match runtime.take(Status::Pending, *limit, |key| Command::Lease(key, lease)).await? {
+        Taken::Nothing { wait } => return Ok(wait),
+        Taken::Some(turn, keys) => (turn, keys),
+    };
+    let answers: Answers = std::mem::take(&mut turn.answers);
+    let attempts = runtime.attempts(&mut turn, &keys, answers, |_| None).await?;
+    if !attempts.is_empty() {
+        let outcomes = apply_with_care(effect, &mut turn.tx, &attempts).await?;
+        *limit =
+            if outcomes.len() < attempts.len() { outcomes.len() } else { *limit + limit.div_ceil(4) }.clamp(1, BATCH);
+        record(&mut turn, lease, attempts, outcomes);
     }
-    let mut due = actions::due(&mut tx, State::Pending, *limit, now).await?;
-    if due.is_empty() {
-        return Ok(until(actions::next_due(&mut tx, State::Pending).await?));
-    }
-    let heads = resources::lock(&mut tx, &due).await?;
-    let ready =
-        due.iter_mut().filter_map(|action| runtime.judge(action, &heads, now).map(|parts| (action, parts))).collect();
-    *limit = attempt(runtime, effect, &mut tx, ready).await?.unwrap_or(*limit + limit.div_ceil(4)).clamp(1, BATCH);
-    actions::update(&mut tx, &due).await?;
-    tx.commit().await?;
-    runtime.report(&due);
+    runtime.report(&turn.commit().await?.1).await;
     Ok(Duration::ZERO)
 }

@@ -1,16 +1,14 @@
-//! An effect's ledger. `action` and `order` decide, without I/O; the other modules store.
+//! An effect's ledger. [`transact`] is the only code that writes its actions, receipts and resources.
 
-mod action;
-pub mod actions;
-mod late;
-mod order;
-mod outcome;
+pub mod erasure;
 pub mod pauses;
-pub mod receipts;
-pub mod replay;
-pub mod resources;
+pub mod queue;
+mod read;
+pub mod requests;
+mod transact;
+mod write;
 
-pub(crate) use action::WITHDRAWN;
-pub use action::{Action, Attempt, Content, Policy, State, Trace};
-pub use order::{Claim, Heads, Lead, Role, Stage, Standing};
-pub use outcome::{Done, Guarantee, Outcome};
+pub use queue::{Input, Trace};
+pub(crate) use read::{Stored, list};
+pub use transact::{Answers, Caution, Turn, transact, transact_with};
+pub(crate) use write::write;

@@ -1,13 +1,5 @@
 use crate::{Error, Transaction, values::brief};
 
-/// Whether an operator has paused the effect. It then goes on claiming, but attempts nothing.
-pub async fn is_held_by_operator(tx: &mut Transaction) -> Result<bool, Error> {
-    Ok(tx
-        .query_scalar("select exists (select from {schema}.pauses where kind = 'operator')")
-        .fetch_one(&mut **tx)
-        .await?)
-}
-
 /// `kind` is `operator` or `destination`. Without a reason, the pause is lifted.
 pub async fn set(tx: &mut Transaction, kind: &str, reason: Option<&str>) -> Result<(), Error> {
     let query = match reason {

@@ -143,7 +143,7 @@ impl Contract {
 }
 
 fn claim(envelope: &Envelope) -> (Key, Key, String) {
-    (envelope.key().expect(&envelope.quarantine_reason), envelope.fingerprint(), envelope.schema.clone())
+    (*envelope.key().expect(&envelope.quarantine_reason), envelope.fingerprint(), envelope.schema.clone())
 }
 
 #[test]

@@ -8,7 +8,7 @@ use axum::{
     http::StatusCode,
 };
 use jiff::Timestamp;
-use ledger::{Transaction, fetches::Purpose, journal};
+use ledger::{Transaction, inbox::fetches::Purpose, journal};
 use providers::{Feed, Source};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;

@@ -2,18 +2,15 @@
 
 use std::{collections::HashSet, sync::Arc};
 
+use envelope::EventKey;
 use ledger::{column, manifest};
 use providers::Source;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
-use uuid::Uuid;
 
 use super::backfills::Fetch;
-use crate::{
-    Admin, Effect, Result,
-    query::{At, Conditions},
-};
+use crate::{Admin, Effect, Result, query::At, selection::Selection};
 
 pub(super) const LIMIT: usize = 10_000;
 const PAGE: i64 = 5000;
@@ -34,7 +31,7 @@ pub struct Difference {
     /// The provider's ID of the event, or of the subscription.
     pub id: String,
     pub effect: Option<String>,
-    pub event_key: Option<Uuid>,
+    pub event_key: Option<EventKey>,
     pub detail: String,
 }
 
@@ -76,7 +73,7 @@ impl Search<'_> {
         kind: Kind,
         source: &str,
         effect: Option<&Effect>,
-        (event_key, id, detail): (Option<Uuid>, String, String),
+        (event_key, id, detail): (Option<EventKey>, String, String),
     ) {
         let (source, effect) = (source.to_owned(), effect.map(|effect| effect.name.name.clone()));
         self.found.push(Difference { kind, source, id, effect, event_key, detail });
@@ -98,25 +95,24 @@ impl Search<'_> {
         start: Option<At>,
         (since, until): (At, At),
     ) -> Result<()> {
-        let (inbox, mut after) = (&self.admin.inbox, None);
+        let (source_key, window) = (Some(source.scope.source.clone()), (Some(since), Some(until)));
+        let (selection, mut after) = (Selection { source: source_key, window, ..Selection::default() }, None);
         while self.found.len() <= LIMIT {
-            let select =
-                "select received_at, event_key, event_id, coalesce(event_type, '') from {schema}.events where true";
-            let mut conditions = Conditions::new(select, inbox.schema());
-            conditions
-                .equals_by_hash("source", Some(&source.scope.source))
-                .and("least(received_at, occurred_at) >= ?", start);
-            conditions.and("received_at >= ?", Some(since)).and("received_at <= ?", Some(until));
-            conditions.beyond(("received_at", "event_key"), after, ">", "asc", PAGE);
-            let events: Vec<(At, Uuid, String, String)> = conditions.fetch(&mut inbox.begin().await?).await?;
-            let Some((at, key, ..)) = events.last() else { break };
-            after = Some((*at, *key));
+            let mut events = selection.oldest(&mut self.admin.inbox.begin().await?, after, PAGE).await?;
+            let Some(last) = events.last() else { break };
+            after = Some((last.received_at, *last.event_key));
+            events.retain(|event| {
+                Some(event.occurred_at.map_or(event.received_at, |at| at.min(event.received_at))) >= start
+            });
 
             let mut tx = effect.ledger.begin().await?;
-            let query = tx.query_scalar::<Uuid>("select event_key from {schema}.receipts where event_key = any ($1)");
-            let seen = HashSet::<_>::from_iter(query.bind(column(&events, |event| event.1)).fetch_all(&mut *tx).await?);
-            for (_, key, id, event_type) in events.into_iter().filter(|event| !seen.contains(&event.1)) {
-                self.add(Kind::NeverSeen, &source.name, Some(effect), (Some(key), id, event_type));
+            let query = tx.query_scalar::<EventKey>("select key from {schema}.keys where key = any ($1)");
+            let seen = HashSet::<_>::from_iter(
+                query.bind(column(&events, |event| event.event_key)).fetch_all(&mut *tx).await?,
+            );
+            for event in events.into_iter().filter(|event| !seen.contains(&event.event_key)) {
+                let row = (Some(event.event_key), event.event_id, event.event_type.unwrap_or_default());
+                self.add(Kind::NeverSeen, &source.name, Some(effect), row);
             }
         }
         Ok(())

@@ -1,5 +1,6 @@
-//! Removes what the ledgers hold of one person. Keys stay, so nothing repeats; a tombstone keeps the rest from coming
-//! back. Every step can be repeated, so an erasure that fails halfway is simply run again.
+//! Removes what the ledgers hold of one person, and asks each effect to remove what it holds itself. Keys stay, so nothing
+//! repeats; a tombstone keeps the rest from coming back. Every step can be repeated, so an erasure that fails halfway is
+//! simply run again.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,18 +9,27 @@ use std::{
 };
 
 use axum::Json;
-use envelope::{Key, Scope};
+use envelope::{DeliveryId, EventKey, Scope, SubjectKey};
+use futures_util::future::join_all;
 use jiff::Timestamp;
 use ledger::{
-    Transaction, erasures, journal,
+    column,
+    effect::{
+        erasure::{self, Found},
+        requests::{self, Progress, Request},
+    },
+    erasures,
+    inbox::payloads,
+    journal, manifest,
     names::{Entry, Kind},
 };
+use machine::Policy;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
+use uuid::Uuid;
 
-use super::has_schema;
-use crate::{Admin, Effect, Error, Result, State, auth::Operator, query};
+use crate::{Admin, Effect, Error, Result, State, auth::Operator, query, selection::Selection};
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -53,43 +63,40 @@ async fn erase(Operator(actor): Operator, admin: State, Json(request): Json<Eras
     if id.is_empty() {
         return Err(Error::Invalid("the subject is empty".into()));
     }
+    let ledgers = || admin.effects.iter().map(|effect| &effect.ledger).chain([&admin.inbox]);
+    for ledger in ledgers() {
+        let is_usable = async { manifest::current(&mut ledger.begin().await?).await };
+        is_usable.await.map_err(|error| Error::Unavailable(format!("{}: {error}", ledger.schema())))?;
+    }
     if !request.dry_run {
-        for ledger in admin.effects.iter().map(|effect| &effect.ledger).chain([&admin.inbox]) {
+        for ledger in ledgers() {
             let mut tx = ledger.begin().await?;
             erasures::add(&mut tx, subject, now).await?;
-            journal::add_decision(&mut tx, &actor, "erase", &[subject], query::note(&request.note)?).await?;
+            journal::add_decision(&mut tx, &actor, "erase", &[*subject], query::note(&request.note)?).await?;
             tx.commit().await?;
         }
         await_inbox(&admin).await?;
     }
-    // A dry run does the same, and takes it back.
-    let finish = async |tx: Transaction| if request.dry_run { Ok(()) } else { tx.commit().await };
+    let mut erased = Erased::default();
+    let events = erase_in_inbox(&admin, subject, request.dry_run, &mut erased).await?;
 
-    let mut tx = admin.inbox.begin().await?;
-    // Before any row is locked, as pruning does, or the two could deadlock.
-    let exclusive = ledger::payloads::exclude_rewrites(&mut tx).await?;
-    let find =
-        tx.query_as::<(Key, query::At)>("select event_key, received_at from {schema}.events where subject_key = $1");
-    let (events, times): (Vec<_>, Vec<_>) = find.bind(subject).fetch_all(&mut *tx).await?.into_iter().unzip();
-    let scrub = tx.query_as::<(Vec<Key>, i64)>(include_str!("../../sql/erase_inbox.sql")).bind(&events).bind(subject);
-    let (deliveries, entries) = scrub.fetch_one(&mut *tx).await?;
-    let payloads = ledger::payloads::remove(&mut tx, exclusive, &deliveries).await? as i64;
-    let counts = BTreeMap::from([("payloads".into(), payloads), ("quarantine entries".into(), entries)]);
-    let mut erased =
-        Erased { events: events.len(), rows: BTreeMap::from([("inbox".into(), counts)]), remains: Vec::new() };
-    finish(tx).await?;
-
+    let mut asked = Vec::new();
     for effect in &admin.effects {
-        let mut tx = effect.ledger.begin().await?;
-        erase_in(effect, &mut tx, (scope, &id), &events, &mut erased).await?;
-        finish(tx).await?;
+        asked.push(ledger::retry_races(|| erase_in_ledger(effect, (scope, &id), &events, request.dry_run)).await?);
+    }
+    let answers = join_all(admin.effects.iter().zip(&asked).map(|(effect, (id, _))| effect.await_request(*id))).await;
+    for ((effect, (id, found)), progress) in admin.effects.iter().zip(asked).zip(answers) {
+        if request.dry_run {
+            effect.take_back(id).await?;
+        }
+        erased.add(&effect.name.name, &found, progress?, request.dry_run);
     }
     for name in retired_effects(&admin).await? {
         erased
             .remains
             .push(format!("{name}: it is retired, so its schema was not searched. Drop it if it is still there."));
     }
-    if !times.is_empty() {
+    if !events.is_empty() {
         let retention = admin.stream.inspect().await.ok().and_then(|extent| extent.retention);
         let end = retention
             .map_or_else(|| "as its settings say".to_owned(), |retention| format!("by {:.0}", now + retention));
@@ -100,7 +107,7 @@ async fn erase(Operator(actor): Operator, admin: State, Json(request): Json<Eras
 
 /// Those that an earlier configuration had.
 async fn retired_effects(admin: &Admin) -> Result<BTreeSet<String>> {
-    let names = ledger::manifest::history(&admin.inbox).await?.into_iter().flat_map(|manifest| manifest.names);
+    let names = manifest::history(&admin.inbox).await?.into_iter().flat_map(|manifest| manifest.names);
     let is_gone = |entry: &Entry| admin.effects.iter().all(|effect| effect.name.key != entry.key);
     Ok(names.filter(|entry| entry.kind == Kind::Effect && is_gone(entry)).map(|entry| entry.key).collect())
 }
@@ -127,63 +134,68 @@ async fn await_inbox(admin: &Admin) -> Result<()> {
     Err(Error::Unavailable("the inbox is behind; erase again when it has caught up".into()))
 }
 
-async fn erase_in(
-    effect: &Effect,
-    tx: &mut Transaction,
-    (scope, id): (&Scope, &str),
-    events: &[Key],
+/// Gives the person's events. A dry run does the same, and takes it back.
+async fn erase_in_inbox(
+    admin: &Admin,
+    subject: SubjectKey,
+    is_dry_run: bool,
     erased: &mut Erased,
-) -> Result<()> {
-    let name = &effect.name.name;
-    let unfinished = tx.query_scalar::<Key>(
-        "select event_key from {schema}.contents join {schema}.actions using (effect_key) where subject_key = $1",
-    );
-    let events = [events, &unfinished.bind(scope.subject_key(id)).fetch_all(&mut **tx).await?].concat();
-    let scrub = tx.query_as::<(i64, i64, i64, Vec<Key>)>(include_str!("../../sql/erase_effect.sql"));
-    let (actions, running, sent, mut resources) = scrub.bind(events).fetch_one(&mut **tx).await?;
-    let mut counts = BTreeMap::from([("actions".to_owned(), actions)]);
+) -> Result<Vec<EventKey>> {
+    let mut tx = admin.inbox.begin().await?;
+    // Before any row is locked, as pruning does, or the two could deadlock.
+    let exclusive = payloads::exclude_rewrites(&mut tx).await?;
+    let events = Selection { subject: Some(subject), ..Selection::default() }.newest(&mut tx, None, i64::MAX).await?;
+    let (keys, times) = (column(&events, |event| event.event_key), column(&events, |event| event.received_at));
+    let scrub = tx.query_as::<(Vec<DeliveryId>, i64)>(include_str!("../../sql/erase_inbox.sql"));
+    let (deliveries, entries) = scrub.bind(&keys).bind(subject).bind(times).fetch_one(&mut *tx).await?;
+    let payloads = payloads::remove(&mut tx, exclusive, &deliveries).await? as i64;
+    if !is_dry_run {
+        tx.commit().await?;
+    }
+    erased.events = keys.len();
+    erased.rows.insert("inbox".into(), [("payloads".into(), payloads), ("quarantine entries".into(), entries)].into());
+    Ok(keys)
+}
 
-    // The results that hooklatch keeps itself. They outlast the history, so they are also found by ID, where that
-    // says what kind of thing it names: a bare number could be an order's as well.
-    let id = ["stripe", "paddle"].contains(&scope.provider.as_str()).then_some(id);
-    let own = [
-        (
-            "crm",
-            "records",
-            "delete from {schema}.records where id = any ($1) or (tenant = $2 and match_value = $3) returning id",
-        ),
-        // Before the grants, through which a subscription's link is found.
-        (
-            "entitlement",
-            "links",
-            "delete from {schema}.links where resource = any ($1) or (tenant = $2 and target = any (
-                $3 || array(select grant_id from {schema}.grants where tenant = $2 and customer = $3)
-             )) returning resource",
-        ),
-        (
-            "entitlement",
-            "grants",
-            "delete from {schema}.grants where resource = any ($1) or (tenant = $2 and customer = $3) returning resource",
-        ),
-    ];
-    for (kind, table, delete) in own {
-        if has_schema(tx, kind).await? {
-            let gone: Vec<Key> =
-                tx.query_scalar(delete).bind(&resources).bind(&scope.tenant).bind(id).fetch_all(&mut **tx).await?;
-            counts.insert(table.to_owned(), gone.len() as i64);
-            resources.extend(gone);
-        }
+/// The ledger is erased at once, whether or not the effect runs. Gives the request that leaves the rest to the effect.
+async fn erase_in_ledger(
+    effect: &Effect,
+    (scope, id): (&Scope, &str),
+    events: &[EventKey],
+    is_dry_run: bool,
+) -> Result<(Uuid, Found), ledger::Error> {
+    let (tx, policy) = (effect.ledger.begin().await?, Policy::default());
+    let (mut turn, found) = erasure::erase(tx, scope.subject_key(id), events, &policy, Timestamp::now()).await?;
+    let request = Request::Erase(requests::Erasure::new(scope, id, &found));
+    if is_dry_run {
+        drop(turn);
+        let mut tx = effect.ledger.begin().await?;
+        let request = requests::add(&mut tx, &request, true).await?;
+        return tx.commit().await.map(|()| (request, found));
     }
-    erasures::forget_values(tx, &resources).await?;
+    let request = requests::add(&mut turn.tx, &request, false).await?;
+    turn.commit().await.map(|_| (request, found))
+}
 
-    if running > 0 {
-        erased.remains.push(format!("{name}: {running} actions are running; erase again when they have ended."));
+impl Erased {
+    fn add(&mut self, effect: &str, found: &Found, progress: Progress, is_dry_run: bool) {
+        let mut counts = BTreeMap::from([("actions".to_owned(), found.actions as i64)]);
+        let unfinished = match progress {
+            Progress::Done(own) => {
+                let (sent, erases_there) = (found.may_have_arrived, !own.is_empty());
+                counts.extend(own.into_iter().map(|(what, count)| (what, count as i64)));
+                (sent > 0 && !erases_there)
+                    .then(|| format!("{sent} actions reached its destination, or may have. Erase the person there."))
+            }
+            Progress::Failed(error) if is_dry_run => Some(format!("its own part would fail: {error}")),
+            _ if is_dry_run => Some("it did not answer, so what it keeps itself is not counted.".into()),
+            Progress::Failed(error) => Some(format!("its own part failed, and will be tried again: {error}")),
+            Progress::Waiting => Some("it is not running. It will erase what it keeps itself when it starts.".into()),
+            Progress::Underway => Some("it is still erasing what it keeps itself.".into()),
+        };
+        let running = (found.running > 0)
+            .then(|| format!("{} actions were being sent, and may reach its destination yet.", found.running));
+        self.remains.extend([running, unfinished].into_iter().flatten().map(|rest| format!("{effect}: {rest}")));
+        self.rows.insert(effect.to_owned(), counts);
     }
-    if sent > 0 && counts.len() == 1 {
-        erased
-            .remains
-            .push(format!("{name}: {sent} actions reached its destination, or may have. Erase the person there."));
-    }
-    erased.rows.insert(name.clone(), counts);
-    Ok(())
 }

@@ -3,7 +3,16 @@
 use std::sync::Arc;
 
 use axum::{Json, extract::DefaultBodyLimit};
-use ledger::{Transaction, column, journal, manifest, names::Kind};
+use envelope::EffectKey;
+use jiff::Timestamp;
+use ledger::{
+    column,
+    effect::requests::{self, ImportRow, Progress, Request},
+    journal,
+    manifest::{self, Manifest},
+    names::Kind,
+};
+use machine::{Command, Policy};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
@@ -12,11 +21,15 @@ use crate::{Admin, Effect, Error, Result, State, auth::Operator, query};
 
 pub const MAX_ROWS: usize = 500_000;
 
+/// How many keys the machine is given at a time.
+const SLICE: usize = 10_000;
+
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Import {
     pub effect: String,
-    /// The rule that is not to act on these keys. Without one, the rows are links for an entitlement effect.
+    /// The rule that is not to act on these keys. Without one, the rows are for the effect itself, such as an entitlement
+    /// effect's links.
     pub rule: Option<String>,
     /// Needed if the rule or effect reads sources of several tenants.
     pub source: Option<String>,
@@ -49,27 +62,20 @@ pub(super) fn router() -> OpenApiRouter<Arc<Admin>> {
 /// Load business keys that were acted on elsewhere, or links from customers to your own IDs
 #[utoipa::path(post, path = "/v1/imports", request_body = Import, responses((status = OK, body = Imported)))]
 async fn import(Operator(actor): Operator, admin: State, Json(import): Json<Import>) -> Result<Json<Imported>> {
-    let is_whole = |row: &Row| {
-        !row.values.is_empty()
-            && !row.values.contains(&String::new())
-            && (import.rule.is_some() || row.values.len() == 2)
-    };
+    let is_whole = |row: &Row| !row.values.is_empty() && !row.values.contains(&String::new());
     if import.rows.len() > MAX_ROWS || !import.rows.iter().all(is_whole) {
-        return Err(Error::Invalid(format!(
-            "an import has up to {MAX_ROWS} rows, with no empty value; a link has two"
-        )));
+        return Err(Error::Invalid(format!("an import has up to {MAX_ROWS} rows, with no empty value")));
     }
     let effect = admin.effect(&import.effect)?;
-    let mut tx = effect.ledger.begin().await?;
+    let manifest = manifest::current(&mut effect.ledger.begin().await?).await?;
+    let decision = if import.dry_run { None } else { Some((actor.as_str(), query::note(&import.note)?)) };
     let added = match &import.rule {
-        Some(rule) => keys(&admin, effect, rule, &import, &mut tx).await?,
-        None => links(&admin, effect, &import, &mut tx).await?,
+        Some(rule) => {
+            let (keys, per_row) = keys(&admin, effect, &manifest, rule, &import)?;
+            ledger::retry_races(|| spend(effect, &keys, per_row, decision)).await?
+        }
+        None => hand_over(&admin, effect, &manifest, &import, decision).await?,
     };
-    if !import.dry_run {
-        journal::add_decision(&mut tx, &actor, "import", &[], &format!("{added} rows: {}", query::note(&import.note)?))
-            .await?;
-        tx.commit().await?;
-    }
     Ok(Json(Imported { added, known: import.rows.len() as u64 - added }))
 }
 
@@ -91,9 +97,15 @@ fn scope<'a>(admin: &'a Admin, named: Option<&str>, is_read: impl Fn(&str) -> bo
     }
 }
 
-async fn keys(admin: &Admin, effect: &Effect, rule: &str, import: &Import, tx: &mut Transaction) -> Result<u64> {
-    let names = manifest::current(tx).await?.names;
-    let entries = Vec::from_iter(names.iter().filter(|entry| entry.kind == Kind::Rule && entry.name == rule));
+/// Gives the keys, and how many there are for each row: one for each version of the rule.
+fn keys(
+    admin: &Admin,
+    effect: &Effect,
+    manifest: &Manifest,
+    rule: &str,
+    import: &Import,
+) -> Result<(Vec<EffectKey>, u64)> {
+    let entries = Vec::from_iter(manifest.names.iter().filter(|entry| entry.kind == Kind::Rule && entry.name == rule));
     let Some(first) = entries.first() else {
         return Err(Error::NotFound(format!("{} has no migrated rule {rule:?}", import.effect)));
     };
@@ -127,13 +139,31 @@ async fn keys(admin: &Admin, effect: &Effect, rule: &str, import: &Import, tx: &
                 .map(|entry| scope.effect_key(&account, &effect.name.key, (&entry.key, entry.version), &value, "")),
         );
     }
-    let (taken, withdrawn) = ledger::effect::actions::taken(tx, &keys).await?;
-    // No action takes the place of these, and pruning and erasure find attempts only through one.
-    let forget = tx.query("delete from {schema}.attempts where effect_key = any ($1)");
-    forget.bind(column(&withdrawn, |action| action.key)).execute(&mut **tx).await?;
-    keys.retain(|key| !taken.contains(key));
-    let insert = tx.query("insert into {schema}.spent_keys select unnest($1), now() on conflict do nothing");
-    Ok(insert.bind(keys).execute(&mut **tx).await?.rows_affected() / entries.len() as u64)
+    Ok((keys, entries.len() as u64))
+}
+
+/// The keys go into the ledger at once, so they hold even for an effect that is not running. Without a `decision`, which is
+/// an actor and a note, it is a dry run.
+async fn spend(
+    effect: &Effect,
+    keys: &[EffectKey],
+    per_row: u64,
+    decision: Option<(&str, &str)>,
+) -> Result<u64, ledger::Error> {
+    let (policy, now) = (Policy::default(), Timestamp::now());
+    effect.ledger.add_partitions(now).await?;
+    let (mut tx, mut added) = (effect.ledger.begin().await?, 0);
+    for keys in keys.chunks(SLICE) {
+        let answers;
+        (answers, tx) =
+            ledger::transact(tx, column(keys, |key| Command::Import(*key)), &policy, now).await?.store().await?;
+        added += answers.iter().filter(|answer| answer.is_ok()).count() as u64;
+    }
+    if let Some((actor, note)) = decision {
+        journal::add_decision(&mut tx, actor, "import", &[], &format!("{} rows: {note}", added / per_row)).await?;
+        tx.commit().await?;
+    }
+    Ok(added / per_row)
 }
 
 /// How many values an expression lists: one more than the commas directly inside its outer brackets.
@@ -152,21 +182,32 @@ fn parts(expression: &str) -> usize {
     count
 }
 
-async fn links(admin: &Admin, effect: &Effect, import: &Import, tx: &mut Transaction) -> Result<u64> {
-    if !super::has_schema(tx, "entitlement").await? {
-        return Err(Error::Invalid(format!(
-            "{} is not an entitlement effect; for business keys, name a rule",
-            import.effect
-        )));
+/// Has the effect load the rows into its own tables.
+async fn hand_over(
+    admin: &Admin,
+    effect: &Effect,
+    manifest: &Manifest,
+    import: &Import,
+    decision: Option<(&str, &str)>,
+) -> Result<u64> {
+    let source = scope(admin, import.source.as_deref(), |source| manifest.starts.contains_key(source))?.source.clone();
+    let rows = column(&import.rows, |row| ImportRow { account: row.account.clone(), values: row.values.clone() });
+    let mut tx = effect.ledger.begin().await?;
+    let id = requests::add(&mut tx, &Request::Import { source, rows }, import.dry_run).await?;
+    if let Some((actor, note)) = decision {
+        journal::add_decision(&mut tx, actor, "import", &[id], &format!("{} rows: {note}", import.rows.len())).await?;
     }
-    let read = manifest::current(tx).await?.starts;
-    let (scope, rows) = (scope(admin, import.source.as_deref(), |source| read.contains_key(source))?, &import.rows);
-    let insert = tx.query(include_str!("../../sql/links_import.sql")).bind(&scope.tenant);
-    let insert = insert.bind(column(rows, |row| {
-        scope.resource_key(&row.account, &effect.name.key, &format!("link {}", row.values[0]))
-    }));
-    let insert = insert
-        .bind(column(rows, |row| ledger::clean(&row.values[0])))
-        .bind(column(rows, |row| ledger::clean(&row.values[1])));
-    Ok(insert.bind(column(rows, |row| scope.subject_key(&row.values[0]))).execute(&mut **tx).await?.rows_affected())
+    tx.commit().await?;
+
+    let name = &import.effect;
+    match effect.await_request(id).await? {
+        Progress::Done(counts) => Ok(counts.values().sum()),
+        Progress::Failed(error) => Err(Error::Invalid(format!("{name} imported nothing: {error}"))),
+        Progress::Waiting if effect.take_back(id).await? => Err(Error::Unavailable(format!(
+            "nothing was imported, as {name} is not running; start it and import again"
+        ))),
+        _ => Err(Error::Unavailable(format!(
+            "{name} is still importing; import again later to see that all rows are known"
+        ))),
+    }
 }

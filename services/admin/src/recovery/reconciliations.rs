@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use axum::{Json, extract::Path};
+use envelope::ReplayId;
 use jiff::Timestamp;
 use ledger::journal;
 use providers::{Feed, Source};
@@ -51,7 +52,7 @@ pub struct Report {
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 pub struct Repair {
     pub backfills: Vec<Uuid>,
-    pub replays: Vec<Uuid>,
+    pub replays: Vec<ReplayId>,
 }
 
 pub(super) fn router() -> OpenApiRouter<Arc<Admin>> {

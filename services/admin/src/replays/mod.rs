@@ -8,8 +8,9 @@ use axum::{
     Json,
     extract::{Path, Query},
 };
+use envelope::{DecisionId, EffectKey, EventKey, ReplayId};
 use jiff::Timestamp;
-use ledger::{Transaction, journal};
+use ledger::{Transaction, effect::queue, inbox, journal};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
@@ -22,6 +23,7 @@ use crate::{
     effects::Note,
     events::Filter,
     query::{self, At, Conditions, Page, Paging},
+    selection::Selection,
 };
 
 const SELECT: &str =
@@ -32,7 +34,7 @@ const SELECT: &str =
 pub struct Request {
     pub filter: Filter,
     /// Only these events.
-    pub event_keys: Vec<Uuid>,
+    pub event_keys: Vec<EventKey>,
     /// By default all. An effect that is named also takes events from before it was added.
     pub effects: Vec<String>,
     /// Only show what would happen.
@@ -44,13 +46,18 @@ pub struct Request {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Powers {
     pub replaces_version: bool,
-    pub redo: Vec<Uuid>,
-    pub only: Vec<Uuid>,
+    pub redo: Vec<EffectKey>,
+    /// For each of `redo`, the action's version after the decision.
+    #[serde(default)]
+    pub redo_versions: Vec<u32>,
+    pub only: Vec<EffectKey>,
+    #[serde(skip)]
+    pub decision: Option<DecisionId>,
 }
 
 #[derive(Serialize, Deserialize, sqlx::FromRow, ToSchema)]
 pub struct Replay {
-    pub id: Uuid,
+    pub id: ReplayId,
     pub created_at: At,
     pub finished_at: Option<At>,
     /// `running`, `done` or `cancelled`.
@@ -86,7 +93,7 @@ pub struct Progress {
 pub struct Sample {
     #[sqlx(skip)]
     pub effect: String,
-    pub event_key: Uuid,
+    pub event_key: EventKey,
     #[sqlx(skip)]
     pub event_id: String,
     pub rule: String,
@@ -102,10 +109,8 @@ pub(crate) fn router() -> OpenApiRouter<Arc<Admin>> {
 }
 
 impl Request {
-    fn conditions(&self, admin: &Admin, sql: &'static str) -> Result<Conditions> {
-        let mut conditions = self.filter.apply(admin, sql)?;
-        conditions.and("event_key = any (?)", Some(self.event_keys.clone()).filter(|keys| !keys.is_empty()));
-        Ok(conditions)
+    fn selection(&self, admin: &Admin) -> Result<Selection> {
+        Ok(Selection { keys: self.event_keys.clone(), ..Selection::of(admin, &self.filter)? })
     }
 }
 
@@ -117,20 +122,27 @@ pub(crate) async fn create(
     powers: Powers,
 ) -> Result<Replay> {
     request.effects.iter().try_for_each(|name| admin.effect(name).map(drop))?;
-    let (id, now) = (Uuid::now_v7(), Timestamp::now());
+    let (id, now) = (ReplayId::from(Uuid::now_v7()), Timestamp::now());
     request.filter.until.get_or_insert_with(|| now.to_string());
     for time in [&mut request.filter.since, &mut request.filter.until].into_iter().flatten() {
         *time = At::parse(time)?.time().min(now).to_string();
     }
-    let count =
-        request.conditions(admin, "select count(*) from {schema}.events where true")?.fetch::<(i64,)>(tx).await?;
-    let progress = Progress { total: count[0].0, place: runner::Place::new(powers), ..Progress::default() };
+    let (total, decision) = (request.selection(admin)?.count(tx).await?, powers.decision);
+    let progress = Progress { total, place: runner::Place::new(powers), ..Progress::default() };
 
-    let insert = tx.query("insert into {schema}.replays values ($1, $2, null, 'running', $3, $4, $5, $2)");
+    let insert = tx.query("insert into {schema}.replays values ($1, $2, null, 'running', $3, $4, $5, $2, $6)");
     let [stored, at_start] = [serde_json::json!(request), serde_json::json!(progress)].map(ledger::clean_json);
-    insert.bind(id).bind(At::from(now)).bind(actor).bind(stored).bind(at_start).execute(&mut **tx).await?;
+    insert
+        .bind(id)
+        .bind(At::from(now))
+        .bind(actor)
+        .bind(stored)
+        .bind(at_start)
+        .bind(decision)
+        .execute(&mut **tx)
+        .await?;
     if !request.dry_run {
-        journal::add_decision(tx, actor, "replay", &[id], query::note(&request.note)?).await?;
+        journal::add_decision(tx, actor, "replay", &[*id], query::note(&request.note)?).await?;
     }
     Ok(Replay {
         id,
@@ -147,17 +159,25 @@ pub(crate) async fn create(
 pub(crate) async fn ensure_event(
     admin: &Admin,
     effect: &mut Transaction,
-    action: &ledger::effect::Action,
+    action: EffectKey,
+    event: EventKey,
 ) -> Result<bool> {
-    let mut inbox = admin.inbox.begin().await?;
-    if let Some(envelope) = ledger::effect::actions::envelope(effect, action.key).await? {
-        ledger::inbox::claim(&mut inbox, &[&envelope]).await?;
-        return Ok(inbox.commit().await.map(|()| true)?);
+    if let Some(envelope) = queue::envelope(effect, action).await? {
+        let put_back = || async { inbox::put_back(admin.inbox.begin().await?, &envelope, Timestamp::now()).await };
+        return Ok(ledger::retry_races(put_back).await.map(|()| true)?);
     }
+    let mut tx = admin.inbox.begin().await?;
     let version =
-        inbox.query_scalar("select coalesce(accepted_id, delivery_id) from {schema}.events where event_key = $1");
-    let Some(delivery) = version.bind(action.event_key).fetch_optional(&mut *inbox).await? else { return Ok(false) };
-    Ok(ledger::payloads::exists(&mut inbox, delivery).await?)
+        tx.query_scalar("select coalesce(accepted_id, delivery_id) from {schema}.events where event_key = $1");
+    let Some(delivery) = version.bind(event).fetch_optional(&mut *tx).await? else { return Ok(false) };
+    Ok(inbox::payloads::exists(&mut tx, delivery).await?)
+}
+
+/// The replay that carries a decision out, if it needed one.
+pub(crate) async fn of_decision(admin: &Admin, decision: DecisionId) -> Result<Option<ReplayId>> {
+    let mut tx = admin.inbox.begin().await?;
+    let query = tx.query_scalar("select id from {schema}.replays where decision_id = $1 order by id desc limit 1");
+    Ok(query.bind(decision).fetch_optional(&mut *tx).await?)
 }
 
 /// Start a replay, or its preview
@@ -175,13 +195,13 @@ async fn list_replays(_: Viewer, admin: State, Query(paging): Query<Paging>) -> 
     let (mut conditions, limit) = (Conditions::new(SELECT, admin.inbox.schema()), query::limit(paging.limit));
     conditions.page(("created_at", "id"), paging.cursor.as_deref(), limit)?;
     Ok(Json(Page::of(conditions.fetch::<Replay>(&mut admin.inbox.begin().await?).await?, limit, |replay| {
-        (replay.created_at, replay.id)
+        (replay.created_at, *replay.id)
     })))
 }
 
 /// A replay's progress and result
 #[utoipa::path(get, path = "/v1/replays/{id}", responses((status = OK, body = Replay)))]
-async fn get_replay(_: Viewer, admin: State, Path(id): Path<Uuid>) -> Result<Json<Replay>> {
+async fn get_replay(_: Viewer, admin: State, Path(id): Path<ReplayId>) -> Result<Json<Replay>> {
     let mut conditions = Conditions::new(SELECT, admin.inbox.schema());
     conditions.and("id = ?", Some(id));
     let replay = conditions.fetch(&mut admin.inbox.begin().await?).await?.pop();
@@ -193,7 +213,7 @@ async fn get_replay(_: Viewer, admin: State, Path(id): Path<Uuid>) -> Result<Jso
 async fn cancel_replay(
     Operator(actor): Operator,
     admin: State,
-    Path(id): Path<Uuid>,
+    Path(id): Path<ReplayId>,
     Json(body): Json<Note>,
 ) -> Result<axum::http::StatusCode> {
     let mut tx = admin.inbox.begin().await?;
@@ -203,7 +223,7 @@ async fn cancel_replay(
     if cancel.bind(id).execute(&mut *tx).await?.rows_affected() == 0 {
         return Err(Error::NotFound("there is no such running replay".into()));
     }
-    journal::add_decision(&mut tx, &actor, "cancel", &[id], query::note(&body.note)?).await?;
+    journal::add_decision(&mut tx, &actor, "cancel", &[*id], query::note(&body.note)?).await?;
     tx.commit().await?;
     Ok(axum::http::StatusCode::NO_CONTENT)
 }

@@ -4,21 +4,16 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use envelope::{Envelope, Origin};
+use envelope::{Envelope, EventKey, Origin, ReplayId};
 use jiff::Timestamp;
-use ledger::Transaction;
+use ledger::{Transaction, effect::queue, inbox::payloads};
 use serde::{Deserialize, Serialize};
 use stream::Publisher;
 use telemetry::{Shutdown, trace::Traced};
 use uuid::Uuid;
 
 use super::{Powers, Replay, Sample};
-use crate::{
-    Admin, Effect, Error, Result,
-    error::promptly,
-    events::{self, Event},
-    query::At,
-};
+use crate::{Admin, Effect, Error, Result, error::promptly, events::Event, query::At};
 
 const PAGE: i64 = 200;
 /// A page has one deadline at the broker, and one that always missed it would be sent for ever.
@@ -39,7 +34,7 @@ pub(super) struct Place {
 #[derive(Serialize, Deserialize)]
 struct Page {
     /// Each event's key and ID.
-    sent: BTreeMap<Uuid, String>,
+    sent: BTreeMap<EventKey, String>,
     sent_at: Timestamp,
     expired: i64,
     last: (At, Uuid),
@@ -82,6 +77,8 @@ async fn step(admin: &Admin, publisher: &Publisher) -> Result<Duration> {
 }
 
 async fn advance(admin: &Admin, publisher: &Publisher, inbox: &mut Transaction, replay: &mut Replay) -> Result<()> {
+    // While the inbox is being upgraded, it does not show all of its events.
+    ledger::manifest::current(inbox).await?;
     // A name that this replica does not know must stop it: left out, it could leave none, which means every effect.
     let names = &replay.request.effects;
     names.iter().try_for_each(|name| admin.effect(name).map(drop))?;
@@ -121,7 +118,7 @@ async fn advance(admin: &Admin, publisher: &Publisher, inbox: &mut Transaction, 
 }
 
 /// The verdicts on a page, and how many of its events were skipped. Nothing until the effect has planned all of it.
-async fn read_page(effect: &Effect, id: Uuid, events: &[Uuid]) -> Result<Option<(Vec<Sample>, i64)>> {
+async fn read_page(effect: &Effect, id: ReplayId, events: &[EventKey]) -> Result<Option<(Vec<Sample>, i64)>> {
     let mut tx = effect.ledger.begin().await?;
     let counts = tx.query_as(
         "select count(*), count(skipped) from {schema}.replay_receipts where event_key = any ($2) and replay_id = $1",
@@ -164,9 +161,7 @@ async fn send_page(
     effects: &[&Effect],
 ) -> Result<Option<Page>> {
     let (request, place) = (&replay.request, &replay.progress.place);
-    let mut conditions = request.conditions(admin, events::SELECT)?;
-    conditions.beyond(("received_at", "event_key"), place.after, ">", "asc", PAGE);
-    let events: Vec<Event> = conditions.fetch(inbox).await?;
+    let events = request.selection(admin)?.oldest(inbox, place.after, PAGE).await?;
     let Some(first) = events.first() else { return Ok(None) };
 
     let bytes = |id: &Uuid| id.as_bytes().to_vec().into();
@@ -175,24 +170,25 @@ async fn send_page(
         effects: effects.iter().filter(|_| !request.effects.is_empty()).map(|effect| effect.name.key.clone()).collect(),
         dry_run: request.dry_run,
         replaces_version: place.powers.replaces_version,
-        only: place.powers.only.iter().map(bytes).collect(),
-        redo: place.powers.redo.iter().map(bytes).collect(),
+        only: place.powers.only.iter().map(|key| bytes(key)).collect(),
+        redo: place.powers.redo.iter().map(|key| bytes(key)).collect(),
+        redo_versions: place.powers.redo_versions.clone(),
     };
     let mut page = Page {
         sent: BTreeMap::new(),
         sent_at: Timestamp::now(),
         expired: 0,
-        last: (first.received_at, first.event_key),
+        last: (first.received_at, *first.event_key),
     };
     let (mut outgoing, mut spans, mut size) = (Vec::new(), Vec::new(), 0);
-    let mut payloads = ledger::payloads::Reader::default();
+    let mut payloads = payloads::Reader::default();
     for event in events {
         let stored = find_envelope(&mut payloads, inbox, effects, &event).await?;
         size += stored.as_ref().map_or(0, Envelope::payload_size);
         if size > PAGE_BYTES && !outgoing.is_empty() {
             break;
         }
-        page.last = (event.received_at, event.event_key);
+        page.last = (event.received_at, *event.event_key);
         let Some(stored) = stored else {
             page.expired += 1;
             continue;
@@ -212,22 +208,14 @@ async fn send_page(
 
 /// The inbox's copy, or after that has expired the one that an unfinished action keeps.
 async fn find_envelope(
-    payloads: &mut ledger::payloads::Reader,
+    payloads: &mut payloads::Reader,
     inbox: &mut Transaction,
     effects: &[&Effect],
     event: &Event,
 ) -> Result<Option<Envelope>> {
     let mut envelope = payloads.get(inbox, event.payload_id).await?;
     for effect in effects.iter().take(if envelope.is_none() { usize::MAX } else { 0 }) {
-        let mut tx = effect.ledger.begin().await?;
-        let kept = tx.query_scalar::<Vec<u8>>(
-            "select envelope from {schema}.actions join {schema}.contents using (effect_key) where event_key = $1 and finished_at is null",
-        );
-        envelope = envelope.or(kept
-            .bind(event.event_key)
-            .fetch_optional(&mut *tx)
-            .await?
-            .and_then(|bytes| Envelope::open(bytes.into()).ok()));
+        envelope = envelope.or(queue::envelope_of_event(&mut effect.ledger.begin().await?, event.event_key).await?);
     }
     Ok(envelope)
 }

@@ -1,13 +1,16 @@
 //! `actions`, `resolve` and `quarantine`.
 
 use admin::{
-    actions::{Action, Decision, Filter, Resolution, Resolved},
+    actions::{Action, Filter},
+    decisions::{Resolution, Resolved},
     quarantine::{self, Choice, Chosen, Difference, Entry},
     query::Page,
 };
 use anyhow::ensure;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use envelope::Key;
+use envelope::{DeliveryId, EffectKey, Key};
+use machine::Decision;
+use strum::VariantNames;
 
 use super::{
     Client, Why,
@@ -23,6 +26,9 @@ struct Which {
     /// States with commas between, or all [default: unknown,held,dead]
     #[arg(long)]
     state: Option<String>,
+    /// A reason's code, as `actions` shows it; it chooses from all states unless --state is given
+    #[arg(long, value_name = "CODE")]
+    reason: Option<String>,
     #[arg(long)]
     rule: Option<String>,
     /// The version of the rule's text that planned them, as `actions` shows it
@@ -34,8 +40,8 @@ struct Which {
 }
 
 impl From<Which> for Filter {
-    fn from(Which { effect, state, rule, revision, since }: Which) -> Self {
-        Self { effect, state, rule, revision, since, ..Self::default() }
+    fn from(Which { effect, state, reason: reason_code, rule, revision, since }: Which) -> Self {
+        Self { effect, state, reason_code, rule, revision, since, ..Self::default() }
     }
 }
 
@@ -61,11 +67,16 @@ fn print_actions(actions: &[Action]) {
             rule,
             text(&action.event_id),
             action.state.clone(),
+            action.version.to_string(),
             text(&action.owner),
+            text(&action.reason_code),
             text(&action.reason),
         ]
     };
-    table(["ACTION", "EFFECT", "RULE AND REVISION", "EVENT", "STATE", "OWNER", "REASON"], actions.iter().map(row));
+    table(
+        ["ACTION", "EFFECT", "RULE AND REVISION", "EVENT", "STATE", "VERSION", "OWNER", "CODE", "REASON"],
+        actions.iter().map(row),
+    );
 }
 
 impl Actions {
@@ -81,18 +92,19 @@ impl Actions {
     }
 }
 
-const DECISIONS: [&str; 7] = ["retry", "release", "mark-done", "dismiss", "redo", "replan", "assign"];
-
 #[derive(clap::Args)]
 pub struct Resolve {
     /// Only redo can make something happen twice
-    #[arg(value_parser = PossibleValuesParser::new(DECISIONS).try_map(|word| serde_json::from_value::<Decision>(word.into())))]
+    #[arg(value_parser = PossibleValuesParser::new(Decision::VARIANTS).try_map(|word| word.parse::<Decision>()))]
     decision: Decision,
     /// The actions, unless the options choose them
     #[arg(required_unless_present = "which")]
-    actions: Vec<Key>,
+    actions: Vec<EffectKey>,
     #[command(flatten)]
     which: Which,
+    /// Decide only if the action still has this version, as `actions` showed it [default: the one it has now]
+    #[arg(long, value_name = "VERSION", requires = "actions")]
+    if_version: Option<u32>,
     /// Who is to look after them
     #[arg(long)]
     owner: Option<String>,
@@ -108,7 +120,7 @@ impl Resolve {
         let mut actions = self.find(client).await?;
         if !self.yes && !actions.is_empty() && (self.actions.is_empty() || self.decision == Decision::Redo) {
             client.show(&actions, |actions| print_actions(&actions[..actions.len().min(20)]));
-            if !confirm(&format!("{:?} {} action(s)?", self.decision, actions.len()))? {
+            if !confirm(&format!("{} {} action(s)?", self.decision, actions.len()))? {
                 return Ok(false);
             }
         }
@@ -120,6 +132,11 @@ impl Resolve {
             let resolution = Resolution {
                 effect,
                 keys,
+                id: Some(Key::new_v4().into()),
+                versions: group
+                    .iter()
+                    .map(|action| (action.key, self.if_version.unwrap_or(action.version as u32)))
+                    .collect(),
                 decision: self.decision,
                 note: self.why.note.clone(),
                 owner: self.owner.clone(),
@@ -127,8 +144,9 @@ impl Resolve {
             let resolved: Resolved = client.post(&["actions", "resolve"], &resolution).await?;
             if let Some(id) = resolved.replay {
                 let expired = replay::follow(client, id).await?.progress.expired;
-                all.refused
-                    .extend((expired > 0).then(|| (id, format!("the payloads of {expired} events have expired"))));
+                all.refused.extend(
+                    (expired > 0).then(|| ((*id).into(), format!("the payloads of {expired} events have expired"))),
+                );
             }
             all.changed.extend(resolved.changed);
             all.refused.extend(resolved.refused);
@@ -141,7 +159,7 @@ impl Resolve {
     }
 
     async fn find(&self, client: &Client) -> anyhow::Result<Vec<Action>> {
-        let by_key = |key: &Key| Filter {
+        let by_key = |key: &EffectKey| Filter {
             key: Some(*key),
             state: self.which.state.clone().or(Some("all".into())),
             ..self.which.clone().into()
@@ -172,11 +190,11 @@ impl Resolve {
 #[derive(clap::Args)]
 pub struct Quarantine {
     /// The entry to compare or resolve. Without one, the open entries are listed.
-    id: Option<Key>,
+    id: Option<DeliveryId>,
     /// Keep the first version, or for an unusable request just close the entry
     #[arg(long, requires = "id")]
     keep: bool,
-    /// Make this version the event's, and replay it. What is done stays done.
+    /// Make this version the event's, and correct its waiting actions. Nothing is done again.
     #[arg(long, requires = "id", conflicts_with = "keep")]
     accept: bool,
     #[command(flatten)]

@@ -79,7 +79,9 @@ fn print_status(status: &status::Status) {
     for source in status.sources.iter().filter(|source| source.is_silent) {
         line(&format!("{}: silent for longer than its `silent_after`; see `hooklatch reconcile`", source.name));
     }
-    for status::Consumer { name, unreachable, lag_messages, pauses, gaps, .. } in consumers() {
+    for status::Consumer { name, unreachable, lag_messages, pauses, gaps, pruning_failure, overdue_erasures, .. } in
+        consumers()
+    {
         unreachable.iter().for_each(|error| line(&format!("{name}: unreachable: {error}")));
         if lag_messages.is_none() {
             line(&format!("{name}: the broker did not give its lag"));
@@ -87,6 +89,14 @@ fn print_status(status: &status::Status) {
         pauses.iter().for_each(|pause| {
             line(&format!("{name}: paused for {} by the {}: {}", age(Some(pause.since)), pause.kind, pause.reason))
         });
+        pruning_failure
+            .iter()
+            .for_each(|failure| line(&format!("{name}: pruning fails, so its ledger is growing: {failure}")));
+        if *overdue_erasures > 0 {
+            line(&format!(
+                "{name}: {overdue_erasures} erasures are not finished; see that it runs, and `erase` again for the error"
+            ));
+        }
         for gap in gaps {
             let remedy = format!("; fill it with `hooklatch replay --effect {name} --since {}`", time(gap.after));
             let remedy =

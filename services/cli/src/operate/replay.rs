@@ -3,7 +3,7 @@ use admin::{
     query::Page,
     replays::{Replay, Request, Sample},
 };
-use envelope::Key;
+use envelope::ReplayId;
 
 use super::{
     Client, Why,
@@ -50,7 +50,7 @@ impl Start {
 }
 
 /// Waits for a replay's end, and tells of its progress on standard error.
-pub(super) async fn follow(client: &Client, id: Key) -> anyhow::Result<Replay> {
+pub(super) async fn follow(client: &Client, id: ReplayId) -> anyhow::Result<Replay> {
     let progress = |Replay { state, progress, .. }: &Replay| {
         let waiting = progress.waiting.as_ref().map(|why| format!("; waiting: {why}")).unwrap_or_default();
         let news = format!("{} of {} events{waiting}", progress.handled + progress.expired, progress.total);
@@ -102,7 +102,7 @@ pub(super) fn print(replay: &Replay) {
 pub struct List {
     /// Stop this replay
     #[arg(long, value_name = "ID")]
-    cancel: Option<Key>,
+    cancel: Option<ReplayId>,
     #[command(flatten)]
     why: Why,
 }

@@ -8,3 +8,4 @@ mod providers;
 mod recovery;
 mod rig;
 mod streams;
+mod upgrade;

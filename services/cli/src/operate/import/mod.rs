@@ -53,10 +53,6 @@ impl Arguments {
     }
 
     fn rows(&self) -> anyhow::Result<Vec<Row>> {
-        ensure!(
-            self.rule.is_some() || self.columns.len() == 2,
-            "give --rule for business keys, or two columns for links"
-        );
         ensure!(fs::metadata(&self.file)?.len() <= MAX_BYTES, "the file is larger than 256 MiB; split it");
         let columns = Vec::from_iter(self.columns.iter().chain(&self.account_column).map(String::as_str));
         let lines = sheet::read(&fs::read(&self.file)?, &columns)
@@ -66,7 +62,7 @@ impl Arguments {
         let (mut rows, mut linked) = (Vec::new(), HashMap::new());
         for (number, mut values) in lines {
             let account = if self.account_column.is_some() { values.pop() } else { self.account.clone() };
-            if self.rule.is_none() {
+            if self.rule.is_none() && values.len() == 2 {
                 let (earlier, subject) = linked.entry(values[0].clone()).or_insert((number, values[1].clone()));
                 ensure!(*subject == values[1], "lines {earlier} and {number} link one customer to two IDs");
             }

@@ -36,7 +36,7 @@ async fn case_05_killed_between_commit_and_acknowledgement() {
     let rig = Rig::new(&[BILLING, MAIL]).await;
     rig.sql(
         "create function stall() returns trigger language plpgsql as $$ begin perform pg_advisory_xact_lock(1); return new; end $$;
-         create constraint trigger stall after insert on @mail.receipts initially deferred for each row execute function stall()",
+         create constraint trigger stall after insert on @mail.keys initially deferred for each row execute function stall()",
     )
     .await;
     let mut blocker = rig.connect().await;

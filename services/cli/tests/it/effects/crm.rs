@@ -107,10 +107,9 @@ async fn case_47_a_write_that_lands_late_is_written_over() {
     gate.open();
     testkit::eventually(old, async || api.records()).await;
 
-    // The hour passes.
     rig.await_sql("select due_at > now() + interval '59m' from @contacts.actions where reason like 'written%'", &["t"])
         .await;
-    rig.sql("update @contacts.resources set heads = (heads::jsonb - 'unsure_until')::json; update @contacts.actions set due_at = now() where state = 'pending'").await;
+    rig.let_pass("61 minutes", &["contacts"]).await;
     rig.settle(&["contacts"]).await;
     assert_eq!(api.records(), new);
 }

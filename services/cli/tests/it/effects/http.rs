@@ -244,8 +244,7 @@ async fn a_newer_state_waits_while_a_request_that_timed_out_may_still_land() {
         rig.await_sql(states, &["new|pending|t", "other|done|"]).await;
         assert!(!arrived().contains(&json!("new")));
 
-        // The hour passes.
-        rig.sql("update @app.resources set heads = (heads::jsonb - 'unsure_until')::json; update @app.actions set due_at = now() where state = 'pending'").await;
+        rig.let_pass("61 minutes", &["app"]).await;
         rig.settle(&["app"]).await;
         assert_eq!(arrived().last(), Some(&json!("new")));
     }
@@ -269,4 +268,26 @@ async fn a_good_action_does_not_wait_behind_many_bad_ones() {
     all.deliver(invoice_paid("good", "in_1")).await;
     let finished = "select event_id, state from @app.actions join @app.receipts using (event_key) where state in ('done', 'dead') order by 1";
     rig.await_sql(finished, &["gone|dead", "good|done"]).await;
+}
+
+#[tokio::test]
+async fn case_66_only_an_answer_that_leaves_the_request_under_way_makes_a_newer_state_wait() {
+    let receiver =
+        StandIn::start(async |request: Request| status(request.json()["id"].as_str().unwrap()[..3].parse().unwrap()))
+            .await;
+    let rig =
+        Rig::new(&[BILLING, &forward(&receiver.url, "deduplicates = false"), "resource = 'event.object_id'"]).await;
+    let all = rig.serve("all").await;
+    for code in ["500", "502", "504"] {
+        rig.in_turn(&all, "app", &[&customer(code, 100, code, "old@example.com")]).await;
+    }
+    for code in ["502", "504", "500"] {
+        all.deliver(customer(&format!("200 after {code}"), 200, code, "new@example.com")).await;
+    }
+    let newer = "select event_id, state, a.reason_code from @app.actions a join @app.receipts using (event_key) where event_id like '200%' order by 1";
+    rig.await_sql(
+        newer,
+        &["200 after 500|done|", "200 after 502|pending|quiet_period", "200 after 504|pending|quiet_period"],
+    )
+    .await;
 }

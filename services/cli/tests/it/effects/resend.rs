@@ -28,3 +28,20 @@ async fn a_key_that_was_used_for_other_content_is_unknown_and_a_bad_mail_is_dead
         .await;
     assert_eq!(rig.sql("select state from @mail.actions order by created_at").await, ["unknown", "dead"]);
 }
+
+#[tokio::test]
+async fn case_57_a_mail_in_doubt_at_an_smtp_server_is_not_sent_again_through_resend() {
+    let (api, rig) = (Api::start(apis::resend).await, Rig::new(&[BILLING, MAIL]).await);
+    let (smtp, mut command) = (testkit::Proxy::start(rig.mailpit.smtp_port).await, rig.command("serve all"));
+    command.env("SMTP_URL", format!("smtp://127.0.0.1:{}", smtp.port));
+    let all = rig.start(command).await;
+    smtp.hold(testkit::Direction::ToClient, "queued as");
+    all.deliver(invoice_paid("evt_1", "in_1")).await;
+    smtp.holding().await;
+    all.kill();
+
+    rig.migrate(&[BILLING, &apis::mail(&api, "")]).await;
+    rig.in_turn(&rig.serve("all").await, "mail", &[&invoice_paid("evt_2", "in_2")]).await;
+    assert_eq!(rig.sql("select state from @mail.actions order by created_at").await, ["unknown", "done"]);
+    assert_eq!((rig.subjects().await.len(), api.server.requests().len()), (1, 1));
+}

@@ -108,8 +108,8 @@ async fn a_replay_or_redo_does_not_put_an_events_own_state_in_the_place_of_the_p
     rig.in_turn(&all, "access", &[&update("evt_1", "unpaid")]).await;
     rig.succeed("pause access").await;
     all.deliver(update("evt_2", "paused")).await;
-    let is_read = "select claim ->> 'is_settled' from @access.contents";
-    rig.await_sql(is_read, &["true"]).await;
+    let is_read = "select action #>> '{task,position,tiebreak}' from @access.work";
+    rig.await_sql(is_read, &["read"]).await;
 
     rig.settle(&["inbox"]).await;
     rig.succeed("replay --event evt_2 --yes").await;
@@ -121,4 +121,29 @@ async fn a_replay_or_redo_does_not_put_an_events_own_state_in_the_place_of_the_p
     rig.succeed(&format!("resolve redo {key} --yes")).await;
     rig.await_sql("select state from @access.actions where redone = 1", &["done"]).await;
     assert_eq!(all.features("billing", "cus_1").await, ["pro"]);
+}
+
+#[tokio::test]
+async fn case_59_what_the_provider_answers_is_planned_with_the_rules_on_record() {
+    let gate = Gate::default();
+    let opened = gate.clone();
+    let stripe = StandIn::start(move |_| {
+        let gate = opened.clone();
+        async move {
+            gate.pass().await;
+            Json(json!({ "id": "cus_1", "email": "by_the_old_rule", "billing_email": "by_the_new_rule" }))
+        }
+    })
+    .await;
+    let rig = Rig::new(&[BILLING, &api(&stripe), CONTACTS]).await;
+    let old = rig.serve("all").await;
+    rig.in_turn(&old, "contacts", &[&customer("evt_1", 100, "cus_1", "a"), &customer("evt_2", 100, "cus_1", "b")])
+        .await;
+    stripe.wait_for(1).await;
+
+    rig.migrate(&[BILLING, &api(&stripe), &CONTACTS.replace("object.email", "object.billing_email")]).await;
+    gate.open();
+    rig.let_pass("1 hour", &["contacts"]).await;
+    let _new = rig.serve("effect contacts").await;
+    rig.await_sql("select fields ->> 'email' from @contacts.records", &["by_the_new_rule"]).await;
 }

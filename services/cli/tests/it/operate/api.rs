@@ -155,7 +155,7 @@ async fn explain_says_what_happened_or_why_nothing_did() {
         rig.ask("explain evt_4").await.to_string().contains("private@") && !run(as_viewer).await.1.contains("private@")
     );
 
-    rig.sql("update @mail.receipts set fingerprint = gen_random_uuid(); alter schema hooklatch_effect_contacts rename to away").await;
+    rig.sql("update @mail.history set fingerprint = gen_random_uuid(); alter schema hooklatch_effect_contacts rename to away").await;
     assert_contains(&rig.succeed("explain evt_1").await, &["mail claimed another version", "unreachable"]);
     assert_contains(&rig.fail("actions").await, &["Unreachable, so not listed: contacts"]);
     let status = rig.ask("status").await;

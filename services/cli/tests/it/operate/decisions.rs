@@ -80,7 +80,7 @@ async fn quarantine_shows_the_differences_and_keeps_the_first_or_accepts_the_sec
     rig.succeed(&format!("quarantine {second_id} --accept --note corrected")).await;
     rig.in_turn(&all, "mail", &[&second]).await;
     rig.settle(&["inbox"]).await;
-    assert_eq!(rig.subjects().await, ["Receipt in_1", "Receipt in_2"]);
+    assert_eq!(rig.subjects().await, ["Receipt in_1"], "accepting corrects only work that waits");
     assert_eq!(
         (rig.ask("quarantine").await["items"].clone(), rig.ask("explain evt_1").await["events"][0]["warnings"].clone()),
         (json!([]), json!([]))
@@ -144,4 +144,54 @@ async fn a_paused_transactional_effect_writes_nothing_until_it_is_resumed() {
     assert_eq!(rig.sql("select count(*) from @contacts.records").await, ["0"]);
     rig.succeed("resume contacts").await;
     rig.await_sql("select count(*) from @contacts.records", &["1"]).await;
+}
+
+#[tokio::test]
+async fn case_55_a_terminal_action_that_was_dismissed_leaves_no_trace() {
+    let receiver = testkit::StandIn::accepting().await;
+    let order = "resource = 'event.object_id'\nterminal_types = ['customer.deleted']";
+    let rig = Rig::new(&[&admin(), BILLING, &forward(&receiver.url, "deduplicates = false"), order]).await;
+    let all = rig.serve("all").await;
+    rig.succeed("pause app").await;
+    all.deliver(event("deleted", "customer.deleted", 100, json!({ "id": "cus_1" }))).await;
+    rig.await_sql("select state from @app.actions", &["pending"]).await;
+    rig.succeed("resolve dismiss --effect app --state pending --yes").await;
+    rig.succeed("resume app").await;
+    rig.in_turn(&all, "app", &[&customer("newer", 200, "cus_1", "a@example.com")]).await;
+    assert_eq!(Vec::from_iter(receiver.requests().iter().map(|request| request.json()["id"].take())), ["newer"]);
+}
+
+#[tokio::test]
+async fn case_61_two_people_who_confirm_a_redo_and_a_request_that_is_sent_again_cause_one_repeat() {
+    let rig = Rig::new(&[&admin(), BILLING, MAIL]).await;
+    let all = rig.serve("all").await;
+    rig.in_turn(&all, "mail", &[&invoice_paid("evt_1", "in_1")]).await;
+    rig.settle(&["inbox"]).await;
+    let seen = rig.ask("actions --state done").await["items"][0].take();
+    let key = seen["key"].as_str().unwrap();
+    let redo = async |id: u8, versions| {
+        let id = format!("00000000-0000-4000-8000-00000000000{id}");
+        let request = json!({ "id": id, "effect": "mail", "keys": [key], "versions": versions, "decision": "redo", "note": "lost" });
+        let request = all.admin("POST", "/v1/actions/resolve").bearer_auth("operator-token").json(&request);
+        request.send().await.unwrap().json::<serde_json::Value>().await.unwrap()
+    };
+    let versions = json!({ key: seen["version"] });
+    let answers = <[_; 2]>::from(tokio::join!(redo(1, &versions), redo(2, &versions)));
+    let winner = answers.iter().position(|answer| answer["changed"] == json!([key])).unwrap();
+    assert_contains(&answers[1 - winner]["refused"].to_string(), &["it has changed since you looked"]);
+    rig.await_sql("select state, redone from @mail.actions", &["done|1"]).await;
+
+    assert_eq!(redo(winner as u8 + 1, &versions).await, answers[winner], "the same request gets the same answer");
+    assert_contains(&redo(3, &json!({})).await["refused"].to_string(), &["must give the action's `version`"]);
+    let stale = format!("resolve redo {key} --yes --if-version {}", seen["version"]);
+    assert_contains(&rig.fail(&stale).await, &["it has changed since you looked"]);
+    rig.settle(&["mail"]).await;
+    assert_eq!(
+        (rig.subjects().await.len(), rig.sql("select count(*) from @mail.decisions").await),
+        (2, vec!["1".into()])
+    );
+
+    // A person who has seen the repeat can ask for another.
+    rig.succeed(&format!("resolve redo {key} --yes")).await;
+    testkit::eventually(3, async || rig.subjects().await.len()).await;
 }

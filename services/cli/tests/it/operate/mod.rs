@@ -1,6 +1,7 @@
 //! The admin API, its commands and its console.
 
 mod api;
+mod changed_rules;
 mod console;
 mod decisions;
 mod replays;
@@ -33,7 +34,7 @@ impl Rig {
     }
 
     /// The key of the effect's one action that `filter` lists.
-    async fn action(&self, filter: &str) -> String {
+    pub async fn action(&self, filter: &str) -> String {
         let page = self.ask(&format!("actions {filter}")).await;
         assert_eq!(page["items"].as_array().unwrap().len(), 1, "{page:#}");
         page["items"][0]["key"].as_str().unwrap().to_owned()

@@ -30,7 +30,7 @@ async fn case_14_and_45_a_corrected_rule_is_replayed_once_even_through_a_rewind(
     assert_eq!(rig.subjects().await, ["Receipt in_1"]);
     assert_eq!(
         rig.sql("select state, owner from @mail.actions order by 1").await,
-        ["dead|grace", "dismissed|grace", "done|"]
+        ["dead|grace", "done|", "withdrawn|grace"]
     );
     assert_contains(&rig.succeed("explain evt_1").await, &["ada: typo", "planned its event again"]);
     all.stop().await;
@@ -81,8 +81,8 @@ async fn replaying_everything_twice_at_once_causes_nothing_new() {
     });
     stream::iter(events).for_each_concurrent(10, |event| all.deliver(event)).await;
     rig.settle(&["inbox", "access", "contacts", "mail"]).await;
-    let everything = "select count(*), max(xmin::text::bigint) from (select xmin from @mail.actions union all select xmin from @access.actions
-        union all select xmin from @access.grants union all select xmin from @contacts.actions union all select xmin from @contacts.records) rows";
+    let everything = "select count(*), max(xmin::text::bigint) from (select xmin from @mail.history union all select xmin from @access.history
+        union all select xmin from @access.grants union all select xmin from @contacts.history union all select xmin from @contacts.records) rows";
     let before = rig.sql(everything).await;
 
     let (one, other) = tokio::join!(rig.ask("replay --yes"), rig.ask("replay --yes"));
@@ -172,7 +172,7 @@ async fn a_replay_under_a_wrong_rule_loses_nothing_and_slanders_nothing() {
     under(&rig, &MAIL.replace("Receipt {{ body.data", "Receipt {{ body.dta"), &["replay --yes"]).await;
     assert_eq!(rig.states("mail").await, ["evt_sent|done|", "evt_waits|pending|"]);
     under(&rig, &format!("{MAIL}when = 'false'"), &["replay --yes"]).await;
-    assert_contains(&rig.states("mail").await[1], &["dismissed|withdrawn"]);
+    assert_contains(&rig.states("mail").await[1], &["withdrawn|withdrawn"]);
     under(&rig, MAIL, &["replay --yes", "resume mail"]).await;
     let _all = rig.serve("all").await;
     rig.settle(&["mail"]).await;
@@ -220,14 +220,14 @@ async fn past_the_history_a_replay_touches_only_unfinished_work() {
     let age = sqlx::query("update hooklatch_inbox.payloads set bundle = $1")
         .bind(envelope::Bundle::seal(vec![envelope::Message::encode_to_vec(&old).into()]));
     age.execute(&mut connection).await.unwrap();
-    rig.sql("delete from @app.actions; delete from @app.receipts").await;
+    rig.wipe("app").await;
 
     rig.migrate(&[&settings, BILLING, &broken, &app]).await;
     let all = rig.serve("all").await;
     assert_eq!(rig.ask("replay --yes").await["progress"]["verdicts"]["app"], json!({ "skipped": 1 }));
     all.stop().await;
 
-    rig.sql("delete from @inbox.events; delete from @inbox.payloads").await;
+    rig.sql("delete from @inbox.keys; delete from @inbox.event_history; delete from @inbox.payloads").await;
     rig.migrate(&[&settings, BILLING, MAIL, &app]).await;
     let _all = rig.serve("all").await;
     rig.succeed("resolve replan --effect mail --yes").await;
@@ -238,32 +238,29 @@ async fn past_the_history_a_replay_touches_only_unfinished_work() {
 
 #[tokio::test]
 async fn a_withdrawn_action_leaves_its_key_to_a_later_event_even_once_it_is_pruned() {
-    let too_early = MAIL.replace("invoice.paid", "invoice.finalized");
-    let rig = Rig::new(&[&admin(), BILLING, &too_early]).await;
-    let all = rig.serve("all").await;
-    rig.succeed("pause mail").await;
-    for invoice in ["in_1", "in_2", "in_imported"] {
-        let mut finalized = invoice_paid(&format!("early_{invoice}"), invoice);
-        finalized["type"] = json!("invoice.finalized");
-        all.deliver(finalized).await;
-    }
-    rig.await_sql("select count(*) from @mail.actions, @inbox.events", &["9"]).await;
-    all.stop().await;
-    std::fs::write(rig.folder.path().join("sent.csv"), "invoice\nin_imported\n").unwrap();
-    let import = "import sent.csv --effect mail --rule receipt --column invoice";
-    under(&rig, MAIL, &["replay --yes", import, "resume mail"]).await;
+    for (period, left) in [("1 day", "2"), ("128 days", "0")] {
+        let rig = Rig::new(&[&admin(), BILLING, &MAIL.replace("invoice.paid", "invoice.finalized")]).await;
+        let all = rig.serve("all").await;
+        rig.succeed("pause mail").await;
+        for invoice in ["in_1", "in_2", "in_imported"] {
+            let mut finalized = invoice_paid(&format!("early_{invoice}"), invoice);
+            finalized["type"] = json!("invoice.finalized");
+            all.deliver(finalized).await;
+        }
+        rig.await_sql("select count(*) from @mail.actions, @inbox.events", &["9"]).await;
+        all.stop().await;
+        std::fs::write(rig.folder.path().join("sent.csv"), "invoice\nin_imported\n").unwrap();
+        let import = "import sent.csv --effect mail --rule receipt --column invoice";
+        under(&rig, MAIL, &["replay --yes", import, "resume mail"]).await;
 
-    rig.sql(
-        "update @mail.actions set created_at = now() - interval '121d', finished_at = now() - interval '121d'
-         where event_key = (select event_key from @mail.receipts where event_id = 'early_in_2')",
-    )
-    .await;
-    let all = rig.serve("all").await;
-    rig.await_sql("select state from @mail.actions", &["dismissed"]).await;
-    let paid = [("evt_1", "in_1"), ("evt_2", "in_2"), ("evt_3", "in_1"), ("evt_4", "in_imported")]
-        .map(|(id, invoice)| invoice_paid(id, invoice));
-    rig.in_turn(&all, "mail", &paid.each_ref()).await;
-    assert_eq!(rig.subjects().await, ["Receipt in_1", "Receipt in_2"]);
+        rig.let_pass(period, &["mail"]).await;
+        let all = rig.serve("all").await;
+        rig.await_sql("select count(*) from @mail.actions where state = 'withdrawn'", &[left]).await;
+        let paid = [("evt_1", "in_1"), ("evt_2", "in_2"), ("evt_3", "in_1"), ("evt_4", "in_imported")]
+            .map(|(id, invoice)| invoice_paid(id, invoice));
+        rig.in_turn(&all, "mail", &paid.each_ref()).await;
+        assert_eq!(rig.subjects().await, ["Receipt in_1", "Receipt in_2"], "after {period}");
+    }
 }
 
 #[tokio::test]
@@ -294,7 +291,8 @@ async fn a_version_that_is_accepted_past_its_events_history_repeats_nothing() {
     rig.settle(&["inbox"]).await;
 
     // As pruning leaves it 121 days after the first version, which the open entry keeps in the inbox.
-    rig.sql("update @inbox.events set received_at = now() - interval '121d'; delete from @app.actions; delete from @app.receipts").await;
+    rig.let_pass("121 days", &["inbox"]).await;
+    rig.wipe("app").await;
     let entries = rig.ask("quarantine").await;
     rig.succeed(&format!("quarantine {} --accept", entries["items"][0]["id"].as_str().unwrap())).await;
     rig.await_sql("select skipped is not null from @app.replay_receipts", &["t"]).await;

@@ -13,7 +13,7 @@ use crate::{
 async fn tables_with(rig: &Rig, text: &str) -> Vec<String> {
     let mut found = Vec::new();
     for table in rig
-        .sql("select schemaname || '.' || tablename from pg_tables where schemaname like 'hooklatch%' order by 1")
+        .sql("select oid::regclass::text from pg_class where relkind in ('r', 'p') and not relispartition and relnamespace::regnamespace::text like 'hooklatch%' order by 1")
         .await
     {
         let mut has_it = !rig.sql(&format!("select 1 from {table} t where t::text like '%{text}%'")).await.is_empty();
@@ -130,8 +130,15 @@ async fn erasure_reaches_what_has_outlasted_its_events_and_holds_for_a_later_eff
     rig.in_turn(&all, "access", &[&checkout, &active, &invoice_paid("evt_3", "in_1")]).await;
     rig.settle(&["inbox", "mail"]).await;
 
-    // As pruning leaves it after 121 days.
-    rig.sql("truncate @inbox.events, @inbox.payloads, @access.actions, @access.receipts").await;
+    all.stop().await;
+    rig.let_pass("128 days", &["inbox", "access"]).await;
+    rig.configure(&[&settings, "retention.payloads = '1ms'", &stripe.source(""), ACCESS, &broken]);
+    let all = rig.serve("all").await;
+    rig.await_sql(
+        "select from @inbox.events union all select from @inbox.payloads union all select from @access.history",
+        &[],
+    )
+    .await;
     assert_contains(&tables_with(&rig, "buyer").await.join(" "), &["access.links", "mail.contents"]);
     rig.succeed("erase --subject cus_1 --yes").await;
     assert_eq!(tables_with(&rig, "buyer").await, [""; 0]);
@@ -151,4 +158,76 @@ async fn erasure_reaches_what_has_outlasted_its_events_and_holds_for_a_later_eff
     rig.settle(&["contacts"]).await;
     assert_eq!(rig.sql("select match_value from @contacts.records order by 1").await, ["cus_2", "cus_3"]);
     assert_contains(&rig.succeed("erase --subject cus_1 --dry-run").await, &["mail: it is retired"]);
+}
+
+/// An effect of a user's own, whose destination can delete what it was sent.
+#[derive(serde::Deserialize, schemars::JsonSchema)]
+struct Profiles {
+    url: String,
+}
+
+#[derive(serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+struct Profile {
+    email: String,
+}
+
+impl effect::Handler for Profiles {
+    type Input = Profile;
+
+    async fn apply(&self, http: &reqwest::Client, attempt: &effect::Attempt<Profile>) -> effect::Outcome {
+        http.post(&self.url).json(&attempt.input).send().await.unwrap();
+        effect::Outcome::done_as(&attempt.input.email)
+    }
+
+    async fn erase(&self, http: &reqwest::Client, erasure: &effect::Erasure) -> anyhow::Result<effect::Counts> {
+        let request = http.delete(format!("{}/{}", self.url, erasure.id)).json(&erasure.destination_ids);
+        request.send().await?.error_for_status()?;
+        Ok([("profiles".into(), 1)].into())
+    }
+}
+
+#[tokio::test]
+async fn case_64_erasure_reaches_rows_and_results_that_are_younger_than_their_events_in_any_effect() {
+    let api = testkit::StandIn::accepting().await;
+    let profiles = format!(
+        "[effects.profiles]\nkind = 'external'\nurl = '{}'\n[[effects.profiles.rules]]\nname = 'all'\nsource = 'billing'\n\
+         types = ['*']\nemail = '{{{{ body.data.object.email }}}}'",
+        api.url
+    );
+    let rig = Rig::new(&[&admin(), "retention.payloads = '1ms'", BILLING, CONTACTS, &profiles]).await;
+    let external = rig.external("profiles", effect::Definition::handler::<Profiles>).await;
+    let all = rig.serve("all").await;
+    rig.succeed("pause profiles").await;
+    for number in 1..=2 {
+        all.deliver(customer(&format!("evt_{number}"), 100, &format!("cus_{number}"), &format!("buyer{number}@")))
+            .await;
+    }
+    rig.await_sql("select count(*) from @inbox.events, @profiles.actions, @contacts.records", &["8"]).await;
+    all.stop().await;
+
+    rig.let_pass("128 days", &["inbox", "contacts", "profiles"]).await;
+    let _all = rig.serve("all").await;
+    rig.await_sql(
+        "select from @inbox.events union all select from @inbox.payloads union all select from @contacts.history",
+        &[],
+    )
+    .await;
+    rig.succeed("resume profiles").await;
+    rig.settle(&["profiles"]).await;
+    assert_contains(&tables_with(&rig, "buyer1@").await.join(" "), &["contacts.records", "profiles.history"]);
+
+    assert_contains(&rig.succeed("erase --subject cus_1 --yes").await, &["profiles  profiles"]);
+    assert_eq!(tables_with(&rig, "buyer1@").await, [""; 0]);
+    assert_eq!(rig.sql("select match_value from @contacts.records").await, ["cus_2"]);
+    let deletion = api.requests().pop().unwrap();
+    assert_eq!((deletion.line.as_str(), deletion.json()), ("DELETE /cus_1", json!(["buyer1@"])));
+
+    // An effect that is down carries the erasure out when it is back, and until then `status` says so.
+    drop(external);
+    rig.report("erase --subject cus_2 --yes").await;
+    rig.let_pass("2 minutes", &["profiles"]).await;
+    assert_contains(&rig.fail("status --check").await, &["erasure"]);
+    let _external = rig.external("profiles", effect::Definition::handler::<Profiles>).await;
+    testkit::eventually("DELETE /cus_2", async || api.requests().pop().unwrap().line).await;
+    testkit::until(async || tables_with(&rig, "buyer").await, Vec::is_empty).await;
 }

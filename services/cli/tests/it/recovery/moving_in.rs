@@ -79,10 +79,27 @@ async fn a_bad_row_imports_nothing_and_a_key_with_parts_needs_them_all() {
         &rig.fail(&format!("{import} --column customer --column customer")).await,
         &["one column for each"],
     );
-    assert_eq!(rig.sql("select count(*) from @mail.spent_keys").await, ["0"]);
+    assert_eq!(rig.sql("select count(*) from @mail.keys").await, ["0"]);
 
     fs::write(&file, "customer,invoice\ncus_1,in:1\n").unwrap();
     rig.succeed(&format!("{import} --column invoice")).await;
     rig.in_turn(&all, "mail", &[&invoice_paid("evt_1", "in:1"), &invoice_paid("evt_2", "in_2")]).await;
     assert_eq!(rig.subjects().await, ["Receipt in_2"]);
+}
+
+#[tokio::test]
+async fn case_63_an_action_that_waits_does_not_run_once_its_key_is_imported() {
+    let rig = Rig::new(&[&admin(), BILLING, MAIL]).await;
+    let all = rig.serve("all").await;
+    rig.succeed("pause mail").await;
+    all.deliver(invoice_paid("evt_1", "in_1")).await;
+    all.deliver(invoice_paid("evt_2", "in_2")).await;
+    rig.await_sql("select state from @mail.actions", &["pending"; 2]).await;
+
+    fs::write(rig.folder.path().join("sent.csv"), "invoice\nin_1\n").unwrap();
+    rig.succeed("import sent.csv --effect mail --rule receipt --column invoice").await;
+    rig.succeed("resume mail").await;
+    rig.settle(&["mail"]).await;
+    assert_eq!(rig.subjects().await, ["Receipt in_2"]);
+    assert_contains(&rig.states("mail").await[0], &["evt_1|done|its key was imported"]);
 }

@@ -34,7 +34,7 @@ async fn every_difference_is_listed_and_repair_mends_just_those() {
     all.deliver(&unseen).await;
     rig.await_sql("select count(*) from @mail.actions", &["1"]).await;
     // As after a gap.
-    rig.sql("delete from @mail.contents; delete from @mail.actions; delete from @mail.receipts").await;
+    rig.wipe("mail").await;
     rig.succeed("resume mail").await;
     rig.in_turn(&all, "mail", &[&sent, &dead, &active[0], &active[1]]).await;
     rig.settle(&["inbox", "access"]).await;
@@ -73,4 +73,26 @@ async fn a_provider_that_refuses_is_reported_and_not_waited_for() {
         &rig.fail("reconcile").await,
         &["billing could not be listed to its end: the provider answers 401"],
     );
+}
+
+#[tokio::test]
+async fn case_62_unfinished_actions_are_listed_for_their_events_time_after_a_replay() {
+    let (stripe, admin) = (Stripe::start(None).await, admin());
+    let [waiting, mut dead] = ["waiting", "dead"].map(|id| invoice_paid(id, id));
+    dead["data"]["object"]["customer_email"] = json!(null);
+    stripe.has("/events", [&waiting, &dead].map(Value::clone));
+    let rig = Rig::new(&[&admin, &stripe.source(""), MAIL]).await;
+    let all = rig.serve("all").await;
+    rig.succeed("pause mail").await;
+    all.deliver(&waiting).await;
+    all.deliver(&dead).await;
+    rig.await_sql("select count(*) from @mail.actions, @inbox.events", &["4"]).await;
+    all.stop().await;
+
+    let until = jiff::Timestamp::now();
+    rig.migrate(&[&admin, &stripe.source(""), MAIL, "version = 2"]).await;
+    let _all = rig.serve("all").await;
+    rig.succeed("replay --yes").await;
+    let (_, report) = rig.report(&format!("reconcile --since 1h --until {until}")).await;
+    assert_eq!(differences(&report), ["unfinished dead mail", "unfinished waiting mail"]);
 }

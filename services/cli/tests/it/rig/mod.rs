@@ -13,6 +13,7 @@ use std::{
 };
 
 use config::Document;
+use effect::{Definition, Setup};
 use sqlx::{AssertSqlSafe, Connection, PgConnection, Row};
 use tempfile::TempDir;
 use testkit::{
@@ -196,6 +197,23 @@ impl Rig {
         service
     }
 
+    /// Migrates and runs an effect of the kind `external` in this process, until the result is dropped.
+    pub async fn external(&self, name: &str, define: fn(&Setup) -> Option<Definition>) -> impl Sized + use<> {
+        effect::program::install_crypto();
+        let document = self.document();
+        let root = document.root();
+        let (shared, mut effects) = (consumer::Shared::read(&root), root.named_sections("effects").into_iter());
+        let (named, section) = effects.find(|(named, _)| named.name == name).unwrap();
+        let definition = define(&Setup::new(&named, &section, &shared)).unwrap();
+        effect::program::migrate(&shared, None, &[&definition]).await.unwrap();
+
+        let (mut process, mut task) =
+            (telemetry::Process::new(telemetry::Shutdown::new()), tokio::task::JoinSet::new());
+        definition.start(self.stream(), &mut process).unwrap();
+        task.spawn(process.run());
+        task
+    }
+
     pub async fn connect(&self) -> PgConnection {
         PgConnection::connect(&self.postgres.url).await.unwrap()
     }
@@ -211,6 +229,24 @@ impl Rig {
 
     pub async fn await_sql(&self, statement: &str, expected: &[&str]) {
         eventually(expected, async || self.sql(statement).await).await;
+    }
+
+    /// Makes the ledgers look as if `period` had passed. The stream, and the payloads in the ledgers, keep their age.
+    pub async fn let_pass(&self, period: &str, ledgers: &[&str]) {
+        for name in ledgers {
+            let schema =
+                if *name == "inbox" { "hooklatch_inbox".to_owned() } else { format!("hooklatch_effect_{name}") };
+            self.sql(&include_str!("../../fixtures/let_pass.sql").replace("LEDGER", &schema).replace("PERIOD", period))
+                .await;
+        }
+    }
+
+    /// Leaves the effect as if it had never had an event.
+    pub async fn wipe(&self, effect: &str) {
+        self.sql(
+            &["keys", "work", "contents", "history"].map(|table| format!("delete from @{effect}.{table}")).join(";"),
+        )
+        .await;
     }
 
     /// Delivers the events so that `effect` has handled each before the next arrives.
@@ -230,7 +266,7 @@ impl Rig {
                 $$ begin insert into public.writes values (new.match_value); return new; end $$;
              create trigger note after insert or update on @contacts.records for each row execute function note();
              create function stall() returns trigger language plpgsql as $$ begin perform pg_advisory_xact_lock_shared(1); return new; end $$;
-             create trigger stall before insert on @contacts.actions for each row execute function stall()",
+             create trigger stall before insert on @contacts.keys for each row execute function stall()",
         )
         .await;
     }
@@ -247,11 +283,16 @@ impl Rig {
         subjects
     }
 
-    /// The configured stream, as the services see it.
-    pub fn stream(&self) -> Arc<dyn stream::Stream> {
+    fn document(&self) -> Document {
         let mut document = Document::load(&self.folder.path().join("hooklatch.toml")).unwrap();
         document.set(&["stream", "url"], &self.broker.url());
-        stream::open(&stream::Settings::read(&document.root(), "test")).unwrap()
+        document.set(&["database", "url"], &self.postgres.url);
+        document
+    }
+
+    /// The configured stream, as the services see it.
+    pub fn stream(&self) -> Arc<dyn stream::Stream> {
+        stream::open(&stream::Settings::read(&self.document().root(), "test")).unwrap()
     }
 
     /// Waits until the named consumers have acknowledged everything, and have no action pending or running.

@@ -1,0 +1,203 @@
+//! Locks and reads a slice.
+
+use std::collections::{HashMap, HashSet};
+
+use envelope::{DecisionId, EffectKey, EventKey, Key, ReplayId, ResourceKey, SubjectKey};
+use jiff::Timestamp;
+use machine::{
+    Action, Cause, Effect, Ending, Finished, Needs, Origin, Reason, Receipt, Reception, Resource, Rule, Slice, Status,
+    Tally, Text, Verdict,
+};
+use serde::{Deserialize, de::DeserializeOwned};
+use sqlx::{Row, postgres::PgRow};
+
+use crate::{Error, Statement, Transaction, erasures::Tombstones, manifest};
+
+/// Where the ledger has the things of a slice, which is what the writer needs in order to move them.
+#[derive(Default)]
+pub(crate) struct Stored {
+    /// Those in `keys`, each with whether it points into the history.
+    pub keys: HashMap<Key, bool>,
+}
+
+pub(super) async fn slice(
+    tx: &mut Transaction,
+    mut needs: Needs,
+    rules_hash: Option<Key>,
+) -> Result<(Slice, Stored), Error> {
+    // Each round keeps its locks, so a second finds everything fresh, or adds the actions that receipts list.
+    for _ in 0..8 {
+        let row = statement(&needs).fetch(tx).await?;
+        manifest::check(tx, &row, rules_hash).await?;
+        let (slice, stored, is_fresh) = assemble(&row, &needs)?;
+        if !slice.find_more_needs(&mut needs) && is_fresh {
+            return Ok((slice, stored));
+        }
+    }
+    Err(Error::Race)
+}
+
+fn has_records(needs: &Needs) -> bool {
+    !(needs.actions.is_empty() && needs.resources.is_empty() && needs.receipts.is_empty())
+}
+
+fn statement(needs: &Needs) -> Statement {
+    let mut read = Statement::default();
+    manifest::select(&mut read);
+    read.select(include_str!("../../sql/effect/is_paused.sql"));
+    Tombstones::select(&mut read, &needs.subjects);
+    read.select("array(select key from {schema}.keys where key = any ($1)) as claimed").bind(&needs.claims);
+    if has_records(needs) {
+        read.with(include_str!("../../sql/effect/slice_lock.sql"))
+            .select(include_str!("../../sql/effect/slice_read.sql"));
+        read.bind(&needs.actions).bind(&needs.resources).bind(&needs.receipts);
+    }
+    if !needs.replays.is_empty() {
+        read.select(include_str!("../../sql/effect/replays_read.sql"));
+        read.bind(&needs.replays).bind(&needs.receipts).bind(&needs.actions);
+    }
+    read
+}
+
+/// Also gives whether all of it is fresh.
+fn assemble(row: &PgRow, needs: &Needs) -> Result<(Slice, Stored, bool), Error> {
+    let (mut slice, mut stored, mut is_fresh) = (Slice::default(), Stored::default(), true);
+    slice.is_paused = row.try_get("is_paused")?;
+    slice.tombstones = Tombstones::from_row(row)?.0;
+    slice.claimed.extend(row.try_get::<Vec<EventKey>, _>("claimed")?);
+    if !needs.replays.is_empty() {
+        slice.replayed.extend(list::<(ReplayId, EventKey)>(row, "replayed")?);
+        for (replay, action, verdict) in list::<(ReplayId, EffectKey, Verdict)>(row, "verdicts")? {
+            let counted = slice.verdicts.entry((replay, action)).or_insert(verdict);
+            *counted = verdict.max(*counted);
+        }
+    }
+    if !has_records(needs) {
+        return Ok((slice, stored, is_fresh));
+    }
+
+    for locked in list::<LockedResource>(row, "resources")? {
+        is_fresh &= locked.is_fresh;
+        slice.resources.insert(locked.key, locked.state);
+    }
+    for action in list::<Action>(row, "work")? {
+        stored.keys.insert(*action.key(), false);
+        slice.add(action);
+    }
+    let events = HashSet::<_>::from_iter(needs.receipts.iter().map(|event| **event));
+    for LockedKey { key, is_finished, is_fresh: is_same, row } in list(row, "keys")? {
+        // An unfinished action that was not in `work` has finished while this statement waited for it.
+        is_fresh &= is_same && is_finished != stored.keys.contains_key(&key);
+        stored.keys.insert(key, is_finished);
+        match row {
+            Some(row) if events.contains(&key) => {
+                slice.receipts.extend(row.receipt().map(|receipt| (key.into(), receipt)))
+            }
+            Some(row) => row.action().into_iter().for_each(|action| slice.add(action)),
+            None if is_finished && !events.contains(&key) => _ = slice.spent.insert(key.into()),
+            None => {}
+        }
+    }
+    Ok((slice, stored, is_fresh))
+}
+
+/// A column that has a JSON list, or null for an empty one.
+pub(crate) fn list<T: DeserializeOwned>(row: &PgRow, name: &str) -> Result<Vec<T>, Error> {
+    let json = row.try_get_unchecked::<Option<&str>, _>(name)?;
+    Ok(json.map(serde_json::from_str).transpose()?.unwrap_or_default())
+}
+
+#[derive(Deserialize)]
+struct LockedResource {
+    key: ResourceKey,
+    state: Resource,
+    is_fresh: bool,
+}
+
+#[derive(Deserialize)]
+struct LockedKey {
+    key: Key,
+    is_finished: bool,
+    is_fresh: bool,
+    row: Option<HistoryRow>,
+}
+
+/// The columns of the half that a row does not have are null.
+#[derive(Deserialize)]
+struct HistoryRow {
+    event_key: EventKey,
+    source: String,
+    event_id: String,
+    subject_key: Option<SubjectKey>,
+
+    fingerprint: Option<Key>,
+    claimed_at: Option<Timestamp>,
+    outcome: Option<Reception>,
+    actions: Option<Vec<EffectKey>>,
+    receipt_reason_data: Option<Reason>,
+
+    effect_key: Option<EffectKey>,
+    resource: Option<ResourceKey>,
+    created_at: Option<Timestamp>,
+    first_attempt_at: Option<Timestamp>,
+    finished_at: Option<Timestamp>,
+    rule_version: Option<u32>,
+    version: Option<u32>,
+    attempts: Option<u32>,
+    redone: Option<u32>,
+    has_business_key: Option<bool>,
+    is_replayed: Option<bool>,
+    in_doubt: Option<bool>,
+    has_redo: Option<bool>,
+    state: Option<Status>,
+    rule: Option<String>,
+    revision: Option<String>,
+    item: Option<String>,
+    reason_data: Option<Reason>,
+    owner: Option<Text>,
+    last_decision: Option<DecisionId>,
+    destination_id: Option<Text>,
+    change: Option<String>,
+}
+
+impl HistoryRow {
+    fn receipt(self) -> Option<Receipt> {
+        let subject = self.subject_key.filter(|_| self.outcome == Some(Reception::Failed));
+        Some(Receipt {
+            event: Cause { key: self.event_key, source: self.source, id: self.event_id, subject },
+            fingerprint: self.fingerprint?,
+            claimed_at: self.claimed_at?,
+            outcome: self.outcome?,
+            reason: self.receipt_reason_data,
+            actions: self.actions.unwrap_or_else(|| Vec::from_iter(self.effect_key)),
+        })
+    }
+
+    fn action(self) -> Option<Action> {
+        let origin = Origin {
+            key: self.effect_key?,
+            event: Cause { key: self.event_key, source: self.source, id: self.event_id, subject: self.subject_key },
+            rule: Rule { name: self.rule?, version: self.rule_version?, revision: self.revision? },
+            item: self.item.unwrap_or_default(),
+            resource: self.resource,
+            has_business_key: self.has_business_key?,
+            is_replayed: self.is_replayed?,
+            created_at: self.created_at?,
+        };
+        let tally = Tally {
+            version: self.version?,
+            attempts: self.attempts?,
+            first_attempt_at: self.first_attempt_at,
+            redone: self.redone?,
+            has_redo: self.has_redo?,
+            owner: self.owner,
+            last_decision: self.last_decision,
+        };
+        let effect = Effect { destination_id: self.destination_id, change: self.change };
+        let (status, at, in_doubt) = (self.state?, self.finished_at?, self.in_doubt?);
+        Some(
+            Finished { origin, tally, ending: Ending { status, at, reason: self.reason_data, in_doubt, effect } }
+                .into(),
+        )
+    }
+}

@@ -1,0 +1,104 @@
+//! The one writer: lock and read the slice for a batch of commands, have the machine step through them, store the changes.
+
+use std::collections::HashMap;
+
+use envelope::{Batch, EffectKey, Key};
+use jiff::Timestamp;
+use machine::{Answer, Command, Needs, Policy, Refusal, Slice};
+
+use super::{Input, Stored, Trace, queue, read, write};
+use crate::{Error, Statement, Transaction, journal};
+
+/// One for each command, in order.
+pub type Answers = Vec<Result<Answer, Refusal>>;
+
+/// An open transaction in which the machine has taken some commands. Dropping it takes them back.
+#[must_use]
+pub struct Turn<'p> {
+    pub tx: Transaction,
+    pub answers: Answers,
+    policy: &'p Policy,
+    now: Timestamp,
+    slice: Slice,
+    stored: Stored,
+    write: Statement,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Caution {
+    /// The rules that planned the commands. The transaction fails unless they are those on record.
+    pub rules_hash: Option<Key>,
+    /// Do not look for keys that are unlikely to exist. If one does, the commit fails as a lost race.
+    pub is_hasty: bool,
+}
+
+pub async fn transact(
+    tx: Transaction,
+    commands: Vec<Command>,
+    policy: &Policy,
+    now: Timestamp,
+) -> Result<Turn<'_>, Error> {
+    transact_with(tx, commands, policy, now, Caution::default()).await
+}
+
+pub async fn transact_with(
+    mut tx: Transaction,
+    commands: Vec<Command>,
+    policy: &Policy,
+    now: Timestamp,
+    caution: Caution,
+) -> Result<Turn<'_>, Error> {
+    let mut needs = Needs::default();
+    commands.iter().for_each(|command| command.add_needs(&mut needs));
+    if !caution.is_hasty || !needs.replays.is_empty() {
+        needs.actions.append(&mut needs.unlikely_actions);
+    }
+    let (mut slice, stored) = read::slice(&mut tx, needs, caution.rules_hash).await?;
+    let answers = commands.into_iter().map(|command| machine::step(&mut slice, command, policy, now)).collect();
+    Ok(Turn { tx, answers, policy, now, slice, stored, write: Statement::default() })
+}
+
+impl Turn<'_> {
+    pub fn slice(&self) -> &Slice {
+        &self.slice
+    }
+
+    /// A further command, for an action that is in the slice already.
+    pub fn step(&mut self, command: Command, now: Timestamp) -> Result<Answer, Refusal> {
+        machine::step(&mut self.slice, command, self.policy, now)
+    }
+
+    /// What attempts of these actions need. It takes a round trip only for those that were planned before this turn.
+    pub async fn inputs(&mut self, keys: &[EffectKey]) -> Result<HashMap<EffectKey, Input>, Error> {
+        let (mut inputs, mut stored) = (HashMap::with_capacity(keys.len()), Vec::new());
+        for key in keys {
+            match self.slice.changes().contents.get(key) {
+                Some(content) => {
+                    let json = content.input.clone().unwrap_or_default();
+                    inputs.insert(*key, Input { json, trace: Trace::of(&content.event) });
+                }
+                None => stored.push(*key),
+            }
+        }
+        inputs.extend(queue::inputs(&mut self.tx, &stored).await?);
+        Ok(inputs)
+    }
+
+    /// Notes, with the same commit, that every message of the batch is handled.
+    pub fn record(&mut self, batch: &Batch) {
+        journal::record(&mut self.write, batch);
+    }
+
+    /// Stores the changes and leaves the transaction open, for a further turn. The history must have its partition.
+    pub async fn store(mut self) -> Result<(Answers, Transaction), Error> {
+        write(&mut self.write, &self.tx.ledger, &self.slice, &self.stored, self.now);
+        self.write.fetch(&mut self.tx).await?;
+        Ok((self.answers, self.tx))
+    }
+
+    pub async fn commit(mut self) -> Result<(Answers, Slice), Error> {
+        write(&mut self.write, &self.tx.ledger, &self.slice, &self.stored, self.now);
+        self.write.commit(self.tx, self.now).await?;
+        Ok((self.answers, self.slice))
+    }
+}

@@ -1,0 +1,91 @@
+use sqlx::{migrate::MigrateError, postgres::PgDatabaseError};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the database cannot be reached, or has no free connection")]
+    Unreachable,
+    #[error("the ledger is missing or older than this program; run `hooklatch migrate`")]
+    NotMigrated,
+    #[error("the ledger has been upgraded to format {0}, which this program is too old for; run the new release")]
+    TooNew(i32),
+    #[error(
+        "not claiming: this process has other rules than those that `hooklatch migrate` last recorded. \
+         Restart it with the current configuration, or migrate with this one"
+    )]
+    OtherRules,
+    #[error("`synchronous_commit` is off, so a crash would forget work that was done; turn it on for this role")]
+    Asynchronous,
+    #[error("the database's encoding is {0}, in which one event's text could fail every claim; create it as UTF8")]
+    Encoding(String),
+    #[error("another process changed the same rows at the same time")]
+    Race,
+    #[error("the database failed: {0}")]
+    Database(sqlx::Error),
+    #[error("the schema could not be migrated: {0}")]
+    Migrate(#[from] MigrateError),
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        match (&error, sqlstate(&error).as_deref()) {
+            (sqlx::Error::PoolTimedOut, _) => Self::Unreachable,
+            (_, Some("42P01" | "42703" | "3F000")) => Self::NotMigrated,
+            _ => Self::Database(error),
+        }
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Self {
+        // Its text could quote a stored value, and this error is logged.
+        Self::Database(sqlx::Error::Decode(format!("a stored row is not as expected ({:?})", error.classify()).into()))
+    }
+}
+
+impl Error {
+    /// Whether the transaction lost a race with another, so that making it again at once will work.
+    pub fn is_race(&self) -> bool {
+        matches!(self, Self::Race) || matches!(self.code(), Some("23505" | "40001" | "40P01"))
+    }
+
+    pub fn is_lock_timeout(&self) -> bool {
+        self.code() == Some("55P03")
+    }
+
+    /// The code is that of any broken check, and the message depends on the server's language.
+    pub(crate) fn is_missing_partition(&self) -> bool {
+        self.of_server().is_some_and(|error| error.routine() == Some("ExecFindPartition"))
+    }
+
+    pub(crate) fn code(&self) -> Option<&str> {
+        self.of_server().map(PgDatabaseError::code)
+    }
+
+    pub(crate) fn of_server(&self) -> Option<&PgDatabaseError> {
+        match self {
+            Self::Database(error)
+            | Self::Migrate(MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _)) => {
+                error.as_database_error()?.try_downcast_ref()
+            }
+            _ => None,
+        }
+    }
+}
+
+pub fn sqlstate(error: &sqlx::Error) -> Option<String> {
+    Some(error.as_database_error()?.code()?.into_owned())
+}
+
+/// Makes a transaction again while it loses races. Each lost race means that a rival committed, so a few tries do.
+pub async fn retry_races<T, Try>(mut transaction: impl FnMut() -> Try) -> Result<T, Error>
+where
+    Try: Future<Output = Result<T, Error>>,
+{
+    for _ in 0..20 {
+        match transaction().await {
+            Err(error) if error.is_race() => {}
+            result => return result,
+        }
+    }
+    transaction().await
+}

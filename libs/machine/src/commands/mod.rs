@@ -1,0 +1,128 @@
+//! Everything that can happen to an action. Each module has the rules of one kind of command.
+
+pub(crate) mod attempt;
+pub(crate) mod decide;
+pub(crate) mod erase;
+pub(crate) mod import;
+pub(crate) mod lookup;
+pub(crate) mod plan;
+pub(crate) mod replay;
+pub(crate) mod tie;
+
+use std::sync::Arc;
+
+use envelope::{EffectKey, LeaseId, ResourceKey};
+
+use crate::{Choice, Erased, Leased, Needs, Offer, Outcome, Reading, Reception, Replay, Status, Text};
+
+#[derive(Clone, Debug)]
+pub enum Command {
+    /// An event has come from the stream, and the rules have made these plans of it.
+    Plan(Offer),
+    /// The same for an event that a replay brings again.
+    Replay(Offer, Arc<Replay>),
+
+    /// A worker wants to attempt a pending action.
+    Lease(EffectKey, LeaseId),
+    /// The attempt is about to pass its point of no return.
+    MarkSending(EffectKey, LeaseId),
+    /// The attempt is still under way.
+    Renew(EffectKey, LeaseId),
+    /// The attempt has ended.
+    Report(EffectKey, LeaseId, Outcome),
+    /// The worker has not made the attempt, and will not.
+    GiveBack(EffectKey, LeaseId),
+    /// The lease has ended, and its worker has not been heard from.
+    Expire(EffectKey),
+
+    /// The effect is about to ask the destination whether an unknown action happened.
+    LookUp(EffectKey),
+    /// Whether the destination has the result, or why it could not be asked.
+    Found(EffectKey, Result<bool, Text>),
+    /// The effect is about to read the object of a tied action from its provider.
+    AskProvider(EffectKey),
+    ProviderRead(EffectKey, Reading),
+
+    /// A person has decided what is to become of the action.
+    Decide(EffectKey, Arc<Choice>),
+    /// Another system has done the work that has this key.
+    Import(EffectKey),
+    /// The action is about a person who is being erased.
+    Erase(EffectKey),
+    /// So is the resource.
+    EraseValues(ResourceKey),
+}
+
+impl Command {
+    pub fn add_needs(&self, needs: &mut Needs) {
+        match self {
+            Self::Plan(offer) => {
+                needs.claims.push(offer.event_key());
+                for plan in &offer.plans {
+                    let keys = if plan.has_business_key { &mut needs.actions } else { &mut needs.unlikely_actions };
+                    keys.push(plan.key);
+                }
+                offer.add_needs(needs);
+            }
+            Self::Replay(offer, replay) => {
+                needs.receipts.push(offer.event_key());
+                needs.actions.extend(offer.plans.iter().flat_map(|plan| [plan.key, plan.failure_key]));
+                if !needs.replays.contains(&replay.id) {
+                    needs.replays.push(replay.id);
+                }
+                offer.add_needs(needs);
+            }
+            Self::Lease(key, _)
+            | Self::MarkSending(key, _)
+            | Self::Renew(key, _)
+            | Self::Report(key, ..)
+            | Self::GiveBack(key, _)
+            | Self::Expire(key)
+            | Self::LookUp(key)
+            | Self::Found(key, _)
+            | Self::AskProvider(key)
+            | Self::ProviderRead(key, _)
+            | Self::Decide(key, _)
+            | Self::Import(key)
+            | Self::Erase(key) => needs.actions.push(*key),
+            Self::EraseValues(key) => needs.resources.push(*key),
+        }
+    }
+}
+
+/// What the sender of a command needs to know. What the command changed is in the slice.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Answer {
+    Accepted,
+    Planned(Reception),
+    Leased(Leased),
+    /// The action turned out to be too old, or not safe to attempt now, and its state says so.
+    NotLeased,
+    /// The lease had been lost, so the outcome is kept only as evidence.
+    TooLate,
+    /// The version of the resource before the provider is read.
+    Asking(u64),
+    /// The decision needs the action's event to be replayed. The action then has this version.
+    NeedsReplay(u32),
+    Erased(Erased),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("it has been handled before")]
+    Repeat,
+    #[error("there is no such action")]
+    NoSuchAction,
+    #[error("it is not due")]
+    NotDue,
+    #[error("the effect is paused")]
+    Paused,
+    #[error("the lease is lost")]
+    LeaseLost,
+    #[error("it has changed since you looked at it, and is now {0}; look again before you decide")]
+    Changed(Status),
+    #[error("it has had a redo before, so another must give the action's `version`")]
+    NeedsVersion,
+    #[error("it is {0}; {1}")]
+    Unsuitable(Status, &'static str),
+}

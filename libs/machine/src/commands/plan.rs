@@ -1,0 +1,176 @@
+//! An event becomes a receipt and actions.
+
+use std::sync::Arc;
+
+use envelope::{EffectKey, Envelope, EventKey, ResourceKey};
+use jiff::Timestamp;
+
+use crate::{
+    Action, Answer, Attempt, Cause, Needs, Origin, Policy, Position, Reason, Receipt, Reception, Refusal, Rule, Slice,
+    Status, Tally, Text, action::Task, state::State,
+};
+
+/// An event, and what the rules make of it.
+#[derive(Clone, Debug)]
+pub struct Offer {
+    pub event: Arc<Envelope>,
+    /// Their keys are distinct.
+    pub plans: Vec<Plan>,
+    /// The effect leaves alone what occurred before this time.
+    pub start: Option<Timestamp>,
+}
+
+/// One action that a rule asks for.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub key: EffectKey,
+    /// The key of the dead letter that this rule makes of this event if it fails on it.
+    pub failure_key: EffectKey,
+    pub rule: Rule,
+    pub item: String,
+    pub has_business_key: bool,
+    /// Or why the rule failed.
+    pub work: Result<Work, Text>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Work {
+    /// The effect's input, as JSON.
+    pub input: Arc<str>,
+    pub resource: Option<(ResourceKey, Position)>,
+    pub not_before: Option<Timestamp>,
+    /// If no attempt has been made by then, a person decides.
+    pub hold_after: Option<Timestamp>,
+}
+
+/// What an unfinished action needs in order to run, or to be planned again. The machine only passes it on.
+#[derive(Clone, Debug)]
+pub struct Content {
+    pub input: Option<Arc<str>>,
+    pub event: Arc<Envelope>,
+}
+
+/// Whether an erasure at `erased_at` covers the event. What the person does afterwards is new, and is handled. An object
+/// that was fetched looks new, but is not.
+pub fn is_erased(event: &Envelope, erased_at: Timestamp) -> bool {
+    let is_object = event.origin() == envelope::Origin::Fetched && (event.reach != 0 || event.occurred().is_none());
+    is_object || event.received().min(event.occurred().unwrap_or(Timestamp::MAX)) <= erased_at
+}
+
+impl Offer {
+    pub fn event_key(&self) -> EventKey {
+        self.event.key().unwrap_or_default()
+    }
+
+    pub(super) fn add_needs(&self, needs: &mut Needs) {
+        needs.subjects.extend(self.event.subject());
+        let resources = self.plans.iter().filter_map(|plan| plan.work.as_ref().ok()?.resource.as_ref());
+        needs.resources.extend(resources.map(|(key, _)| *key));
+    }
+
+    /// Whether the ledger may have forgotten what it did with the event.
+    pub(super) fn is_before_history(&self, policy: &Policy, now: Timestamp) -> bool {
+        self.event.received() < now - policy.history
+    }
+
+    /// Why the event is not to be planned at all, live or in a replay.
+    pub(super) fn objection(&self, slice: &Slice) -> Option<Reason> {
+        let event = &self.event;
+        let erased_at = event.subject().and_then(|subject| slice.tombstones.get(&subject));
+        if erased_at.is_some_and(|at| is_erased(event, *at)) {
+            return Some(Reason::Erased);
+        }
+        // By whole seconds, which is all that many providers give: the start's own second must count as after it.
+        let is_before = |start: &Timestamp| {
+            event.received() < *start || event.occurred().is_some_and(|at| at.as_second() < start.as_second())
+        };
+        self.start.filter(is_before).map(|start| Reason::BeforeStart { start })
+    }
+
+    fn cause(&self) -> Cause {
+        let [source, id] = [&self.event.source, &self.event.event_id].map(|text| text.replace('\0', "\u{fffd}"));
+        Cause { key: self.event_key(), source, id, subject: self.event.subject() }
+    }
+
+    /// A receipt that lists no action yet.
+    pub(super) fn receipt(&self, now: Timestamp) -> Receipt {
+        let failure = self.plans.iter().find_map(|plan| plan.work.as_ref().err());
+        let (outcome, reason) = match failure {
+            Some(detail) => (Reception::Failed, Some(Reason::PlanningFailed { detail: detail.clone() })),
+            None if self.plans.is_empty() => (Reception::NoRule, None),
+            None => (Reception::Planned, None),
+        };
+        // A receipt needs its subject only if it has something to erase.
+        let event = Cause { subject: self.event.subject().filter(|_| failure.is_some()), ..self.cause() };
+        Receipt { event, fingerprint: self.event.fingerprint(), claimed_at: now, outcome, reason, actions: Vec::new() }
+    }
+
+    /// The action that a plan asks for, before it meets the ledger.
+    pub(super) fn action(&self, plan: Plan, is_replayed: bool, now: Timestamp) -> (Action, Content) {
+        let Plan { key, rule, item, has_business_key, work, .. } = plan;
+        let received_at = self.event.received();
+        let (state, input, place, hold_after) = match work {
+            Ok(Work { input, resource, not_before, hold_after }) => {
+                let due_at = not_before.map_or(now, |time| time.max(now));
+                (State::pending(due_at, None, None), Some(input), resource, hold_after)
+            }
+            Err(detail) => (State::Unplanned(Reason::PlanningFailed { detail }), None, None, None),
+        };
+        let (resource, position) = place.unzip();
+        let created_at = if is_replayed { now } else { received_at.min(now) };
+        let item = item.replace('\0', "\u{fffd}");
+        let origin =
+            Origin { key, event: self.cause(), rule, item, resource, has_business_key, is_replayed, created_at };
+        let task = Some(Task { received_at, position, hold_after });
+        (Action { origin, tally: Tally::default(), state, task }, Content { input, event: self.event.clone() })
+    }
+}
+
+pub(crate) fn plan(slice: &mut Slice, mut offer: Offer, policy: &Policy, now: Timestamp) -> Result<Answer, Refusal> {
+    let event_key = offer.event_key();
+    if slice.claimed.contains(&event_key) || slice.receipts.contains_key(&event_key) {
+        return Err(Refusal::Repeat);
+    }
+    // A stream that someone else set up may keep events for longer than the ledger keeps their receipts.
+    let objection =
+        offer.objection(slice).or_else(|| offer.is_before_history(policy, now).then_some(Reason::BeforeHistory));
+    if objection.is_some() {
+        offer.plans.clear();
+    }
+    let (mut receipt, mut has_own) = (offer.receipt(now), false);
+    for plan in std::mem::take(&mut offer.plans) {
+        receipt.actions.push(plan.key);
+        let stored = slice.actions.get(&plan.key);
+        if stored.map_or(!slice.spent.contains(&plan.key), |stored| stored.status() == Status::Withdrawn) {
+            let (action, content) = offer.action(plan, false, now);
+            admit(slice, action, content, now);
+            has_own = true;
+        }
+    }
+
+    if objection.is_some() {
+        (receipt.outcome, receipt.reason) = (Reception::Skipped, objection);
+    } else if let (false, Some(first)) = (has_own, receipt.actions.first()) {
+        let owner = slice.actions.get(first).map(|owner| Reason::SameAction { event: (&owner.origin.event.id).into() });
+        (receipt.outcome, receipt.reason) = (Reception::SameAction, owner.or(Some(Reason::KeySpent)));
+    }
+    let outcome = receipt.outcome;
+    slice.receipts.insert(event_key, receipt);
+    slice.changes.receipts.insert(event_key);
+    Ok(Answer::Planned(outcome))
+}
+
+/// Stores a newly planned action. If one had its key before, it carries that one's tally on.
+pub(super) fn admit(slice: &mut Slice, mut action: Action, content: Content, now: Timestamp) {
+    let key = action.key();
+    if let Some(old) = slice.actions.get(&key) {
+        let redone = old.tally.redone + action.tally.redone;
+        action.tally = Tally { version: old.tally.version + 1, first_attempt_at: None, redone, ..old.tally.clone() };
+        slice.changes.attempts.extend(Attempt::first_success(old));
+    }
+    let is_held = action.is_too_old(now);
+    slice.admit(action, content);
+    if is_held {
+        slice.enter(key, State::TooOld);
+    }
+}

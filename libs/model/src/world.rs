@@ -1,0 +1,479 @@
+//! Everything around the machine: the stream, the workers, the destination, the provider and the operators.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use envelope::{EffectKey, Key, LeaseId};
+use jiff::Timestamp;
+use machine::{
+    Action, Answer, Choice, Command, Decision, Guarantee, Needs, Outcome, Policy, Reading, Refusal, Replay, Replayed,
+    Status, Terms,
+};
+
+use crate::{
+    Checked, Life, Memory, ensure,
+    life::{Event, Fate, Happening},
+    reference::Reference,
+    rules::{self, Job, Received, Rules},
+};
+
+const DAY: Duration = Duration::from_secs(86_400);
+
+type Answers = Vec<Result<Answer, Refusal>>;
+
+/// One transaction, with the ledger that it left.
+#[derive(Clone)]
+pub struct Step {
+    pub now: Timestamp,
+    pub policy: Policy,
+    pub commands: Vec<Command>,
+    pub answers: Answers,
+    /// The history was pruned before the commands.
+    pub is_pruned: bool,
+    pub after: Memory,
+}
+
+#[derive(Default)]
+pub struct World {
+    /// Each change of status that the machine has made. A new action comes from none.
+    pub moves: BTreeSet<(Option<Status>, Status)>,
+    pub commands: u64,
+    /// Only if asked for.
+    pub steps: Option<Vec<Step>>,
+
+    pub(crate) now: Timestamp,
+    pub(crate) policy: Policy,
+    pub(crate) ledger: Memory,
+    pub(crate) reference: Reference,
+    pub(crate) received: BTreeMap<usize, Received>,
+    /// By resource and part, the event whose state the destination has.
+    pub(crate) written: BTreeMap<(u8, String), usize>,
+    /// Resources that a person or another system has said something untrue of, so that their state proves nothing.
+    pub(crate) lied_about: BTreeSet<u8>,
+    pub(crate) workers: Vec<Call>,
+    events: Vec<Event>,
+    rules: Rules,
+    on_their_way: Vec<(Timestamp, Call)>,
+    /// What has landed: each action, with its idempotency key and where.
+    landed: BTreeSet<(EffectKey, EffectKey, Key)>,
+    readers: Vec<(EffectKey, usize, u64)>,
+    is_pruned: bool,
+    last_id: u128,
+}
+
+/// An attempt in a worker's hands.
+#[derive(Clone)]
+pub(crate) struct Call {
+    key: EffectKey,
+    attempt_key: EffectKey,
+    lease: LeaseId,
+    terms: Terms,
+    started_at: Timestamp,
+    job: Job,
+    event: usize,
+    parts: Vec<String>,
+    outcome: Option<Outcome>,
+}
+
+impl World {
+    /// Lives the life, lets the effect come to rest, and gives the first broken promise.
+    pub fn live(&mut self, life: &Life) -> Checked {
+        self.now = Timestamp::from_second(1_800_000_000).expect("a time in range");
+        (self.events, self.policy.terms.guarantee) = (life.events.clone(), life.guarantee);
+        self.policy.revisions = [self.rules.revision()].into();
+        life.happenings.iter().try_for_each(|happening| self.happen(happening))?;
+        self.check_at_rest()
+    }
+
+    pub(crate) fn happen(&mut self, happening: &Happening) -> Checked {
+        self.now += Duration::from_millis(10);
+        match *happening {
+            Happening::Deliver(ref picks) => self.deliver(picks)?,
+            Happening::Lease(pick) => {
+                let key = choose(self.keys(|action| action.status() == Status::Pending), pick);
+                key.map_or(Ok(()), |key| self.lease(key))?;
+            }
+            Happening::Go(pick, fate) if !self.workers.is_empty() => self.go(pick % self.workers.len(), fate)?,
+            Happening::Report(pick) if !self.workers.is_empty() => self.report(pick % self.workers.len())?,
+            Happening::Go(..) | Happening::Report(_) => {}
+            Happening::Work(fate) => {
+                for key in self.keys(|action| action.status() == Status::Pending) {
+                    self.attempt(key, fate)?;
+                }
+            }
+            Happening::Renew(pick) => {
+                let call = choose(self.workers.clone(), pick);
+                self.transact(call.map(|call| Command::Renew(call.key, call.lease)))?;
+            }
+            Happening::GiveBack(pick) => {
+                let unsent = self.workers.iter().position(|call| call.outcome.is_none()).filter(|_| pick % 2 == 0);
+                let call = unsent.map(|worker| self.workers.remove(worker));
+                self.transact(call.map(|call| Command::GiveBack(call.key, call.lease)))?;
+            }
+            Happening::Wait(seconds) => self.wait(Duration::from_secs(seconds.into()))?,
+            Happening::LookUp(pick) => {
+                let Some(key) = choose(self.keys(|action| action.status() == Status::Unknown), pick) else {
+                    return Ok(());
+                };
+                self.transact([Command::LookUp(key), Command::Found(key, Ok(self.has_landed(key)))])?;
+            }
+            Happening::AskProvider(pick) => {
+                let Some(key) = choose(self.keys(|action| action.status() == Status::Held), pick) else {
+                    return Ok(());
+                };
+                if let [Ok(Answer::Asking(version))] = self.transact([Command::AskProvider(key)])?[..] {
+                    self.readers.push((key, self.event_of(key), version));
+                }
+            }
+            Happening::ProviderAnswers(value) => self.answer_reader(value)?,
+            Happening::Decide { action, decision, twice } => {
+                choose(self.keys(|_| true), action).map_or(Ok(()), |key| self.decide(key, decision, twice))?;
+            }
+            Happening::Pause(is_paused) => self.ledger.is_paused = is_paused,
+            Happening::ChangeRules(change) => {
+                self.rules.change(change);
+                self.policy.revisions = [self.rules.revision()].into();
+            }
+            Happening::ChangeDestination(guarantee, place) => {
+                // What is on its way to the old destination cannot disturb the new one.
+                self.land_all_until(Timestamp::MAX);
+                self.policy.terms = Terms { guarantee, destination: Key::from_u128(place.into()) };
+            }
+            Happening::Replay { events, page } => {
+                // As `retention.payloads` has it, only recent events and those with work left can be replayed.
+                let is_there = |index: &usize| {
+                    let is_work = |key: &EffectKey| self.event_of(*key) == *index;
+                    self.is_recent(*index) || self.keys(|action| !action.status().is_finished()).iter().any(is_work)
+                };
+                let events = self.received.keys().copied().filter(|index| events >> index & 1 == 1).filter(is_there);
+                self.replay(&Vec::from_iter(events), Replay::default(), page)?;
+            }
+            Happening::Accept(pick) => {
+                let Some(index) = choose(self.received.keys().copied().collect(), pick) else { return Ok(()) };
+                self.received.entry(index).and_modify(|received| received.edition += 1);
+                self.replay(&[index], Replay { replaces_version: true, ..Replay::default() }, 1)?;
+            }
+            Happening::Import(pick) => self.import(pick % self.events.len())?,
+            Happening::Erase(subject) => self.erase(subject.into())?,
+            Happening::Prune(days) => {
+                self.wait(days * DAY)?;
+                self.ledger.prune(self.now - self.policy.history, self.now);
+                self.is_pruned = true;
+                self.transact([])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn transact(&mut self, commands: impl IntoIterator<Item = Command>) -> Checked<Answers> {
+        Ok(self.transact_replay(commands.into_iter().collect())?.0)
+    }
+
+    fn transact_replay(&mut self, commands: Vec<Command>) -> Checked<(Answers, Vec<Replayed>)> {
+        let mut needs = Needs::default();
+        commands.iter().for_each(|command| command.add_needs(&mut needs));
+        let (mut slice, now) = (self.ledger.slice(&needs.resources), self.now);
+        let step = |command: &Command| machine::step(&mut slice, command.clone(), &self.policy, now);
+        let answers = Vec::from_iter(commands.iter().map(step));
+        self.ledger.store(&slice, now);
+        self.commands += commands.len() as u64;
+        self.moves.extend(slice.changes().moves.iter().map(|change| (change.from, change.to)));
+        let is_pruned = std::mem::take(&mut self.is_pruned);
+        if let Some(steps) = &mut self.steps {
+            let (policy, answers, after) = (self.policy.clone(), answers.clone(), self.ledger.clone());
+            steps.push(Step { now, policy, commands, answers, is_pruned, after });
+        }
+
+        let mut running = BTreeSet::new();
+        for (key, (action, _)) in &self.ledger.actions {
+            let says_nothing_happened = matches!(action.status(), Status::Dead | Status::Withdrawn);
+            ensure(!(says_nothing_happened && self.reference.may_have_happened(*key)), || {
+                format!("{}, though it may have happened: {key}", action.status())
+            })?;
+            let resource = action.origin().resource.filter(|_| action.status() == Status::Running);
+            ensure(resource.is_none_or(|resource| running.insert(resource)), || "two run on one resource".into())?;
+        }
+        Ok((answers, slice.changes().replayed.clone()))
+    }
+
+    fn deliver(&mut self, picks: &[usize]) -> Checked {
+        let mut commands = Vec::new();
+        for index in Vec::from_iter(picks.iter().map(|pick| pick % self.events.len())) {
+            if !self.received.contains_key(&index) {
+                self.received.insert(index, Received { index, event: self.events[index], at: self.now, edition: 0 });
+                self.ask_for(index);
+            }
+            // A late copy comes from a rewound stream, and so has the time of the first.
+            let at = if self.is_recent(index) && !self.is_erased(index) { self.now } else { self.received[&index].at };
+            commands.push(Command::Plan(self.rules.offer(&Received { at, edition: 0, ..self.received[&index] })));
+        }
+        self.transact(commands).map(drop)
+    }
+
+    /// The rules of today have been given the event, by its delivery or by a plain replay.
+    fn ask_for(&mut self, index: usize) {
+        let jobs = self.received[&index].jobs();
+        if !self.rules.ignores(index) {
+            jobs.iter().for_each(|job| self.reference.ask_for(*job, self.rules.version));
+        }
+        let was_closed = |key: &EffectKey| self.event_of(*key) == index;
+        let is_closed = self.keys(|action| action.tally().last_decision.is_some()).iter().any(was_closed);
+        if !(self.rules.ignores(index) || self.rules.fails_on(index) || self.is_erased(index) || is_closed) {
+            self.reference.wanted.insert(index);
+        }
+    }
+
+    fn attempt(&mut self, key: EffectKey, fate: Fate) -> Checked {
+        let worker = self.workers.len();
+        self.lease(key)?;
+        if self.workers.len() > worker {
+            self.go(worker, fate)?;
+            self.report(worker)?;
+        }
+        Ok(())
+    }
+
+    fn lease(&mut self, key: EffectKey) -> Checked {
+        let lease = self.new_id().into();
+        let Some(Ok(Answer::Leased(leased))) = self.transact([Command::Lease(key, lease)])?.pop() else {
+            return Ok(());
+        };
+        let (action, terms) = (&self.ledger.actions[&key].0, self.policy.terms);
+        let event: usize = self.ledger.inputs[&key].parse().expect("an event's number");
+        ensure(!self.is_erased(event), || format!("attempted though erased: {key}"))?;
+        self.reference.allow_attempt(key, terms, self.now)?;
+        let job = self.received[&event].jobs()[action.origin().item.parse::<usize>().expect("an item's number")];
+        let (attempt_key, parts, started_at) = (action.attempt_key(), leased.parts, self.now);
+        if terms.guarantee == Guarantee::UPSERT {
+            self.landed.retain(|landed| landed.0 != key);
+        }
+        self.workers.push(Call { key, attempt_key, lease, terms, started_at, job, event, parts, outcome: None });
+        Ok(())
+    }
+
+    pub(crate) fn go(&mut self, worker: usize, fate: Fate) -> Checked {
+        let call = self.workers[worker].clone();
+        if call.outcome.is_some() {
+            return Ok(());
+        }
+        // A repeatable effect sends without asking. One that stalled past its lease is taken to have died instead.
+        let may_send = match call.terms.guarantee {
+            Guarantee::Repeatable { .. } => self.transact([Command::Renew(call.key, call.lease)])?[0].is_ok(),
+            _ => self.transact([Command::MarkSending(call.key, call.lease)])?[0].is_ok(),
+        };
+        let (outcome, lands_after) = match if may_send { fate } else { Fate::Busy } {
+            Fate::Succeeds => (Outcome::done_as("record"), Some(0)),
+            Fate::Busy => (Outcome::retry("busy"), None),
+            Fate::Rejected => (Outcome::Rejected("no".into()), None),
+            Fate::DestinationDown => (Outcome::pause("down"), None),
+            Fate::Crashes { acts } => (Outcome::Inconclusive("500".into()), acts.then_some(0)),
+            Fate::TimesOut { lands_after } => (Outcome::Unknown("timed out".into()), lands_after),
+        };
+        if matches!(outcome.word(), "done" | "unknown") {
+            self.reference.note_attempt(call.job, call.key, (call.terms, call.started_at, false))?;
+        }
+        self.on_their_way.extend(lands_after.map(|seconds| (self.now + Duration::from_secs(seconds.into()), call)));
+        self.land_all_until(self.now);
+        self.workers[worker].outcome = Some(outcome);
+        Ok(())
+    }
+
+    pub(crate) fn report(&mut self, worker: usize) -> Checked {
+        let Some(outcome) = self.workers[worker].outcome.clone() else { return Ok(()) };
+        let (call, is_done) = (self.workers.remove(worker), outcome.word() == "done");
+        let answers = self.transact([Command::Report(call.key, call.lease, outcome)])?;
+        if is_done && answers[0] == Ok(Answer::Accepted) {
+            self.reference.note_attempt(call.job, call.key, (call.terms, call.started_at, true))?;
+        }
+        Ok(())
+    }
+
+    fn land_all_until(&mut self, until: Timestamp) {
+        for (_, call) in Vec::from_iter(self.on_their_way.extract_if(.., |(at, _)| *at <= until)) {
+            let is_new = self.landed.insert((call.key, call.attempt_key, call.terms.destination));
+            if let Event::State { resource, .. } = self.events[call.event]
+                && (is_new || call.terms.guarantee != Guarantee::KEYED)
+            {
+                self.written.extend(call.parts.into_iter().map(|part| ((resource, part), call.event)));
+            } else if let Event::State { resource, .. } = self.events[call.event]
+                && call.parts.into_iter().any(|part| self.written.get(&(resource, part)) != Some(&call.event))
+            {
+                // A destination that drops a request for its key cannot write more parts than it did the first time.
+                self.lied_about.insert(resource);
+            }
+        }
+    }
+
+    fn wait(&mut self, time: Duration) -> Checked {
+        self.now += time;
+        self.land_all_until(self.now);
+        let running = self.keys(|action| action.status() == Status::Running);
+        self.transact(running.into_iter().map(Command::Expire)).map(drop)
+    }
+
+    fn answer_reader(&mut self, value: Option<u64>) -> Checked {
+        let Some((key, index, version)) = self.readers.pop() else { return Ok(()) };
+        let mut received = self.received[&index];
+        let reading = match (&mut received.event, value) {
+            (Event::State { value, .. }, Some(current)) => {
+                *value = current;
+                Reading::Read { offer: self.rules.offer(&received), version }
+            }
+            _ => Reading::Failed { detail: "429".into(), may_pass: true },
+        };
+        if value.is_some() {
+            self.note_tiebreak(key);
+        }
+        self.transact([Command::ProviderRead(key, reading)]).map(drop)
+    }
+
+    pub(crate) fn decide(&mut self, key: EffectKey, decision: Decision, twice: bool) -> Checked {
+        let (action, index) = (self.ledger.actions[&key].0.clone(), self.event_of(key));
+        if decision == Decision::Redo && action.status().is_finished() && !self.is_recent(index) {
+            return Ok(());
+        }
+        let mut choice = || {
+            let (id, versions) = (self.new_id().into(), [(key, action.tally().version)].into());
+            Arc::new(Choice { id, decision, versions, actor: "ada".into(), note: "why".into(), owner: None })
+        };
+        let (first, second) = (choice(), choice());
+        // Marking a pending action done also cancels the second write that would have mended a late one.
+        let is_true = self.has_landed(key) && action.status() == Status::Unknown;
+        if matches!(decision, Decision::Release | Decision::MarkDone | Decision::Dismiss) {
+            self.note_tiebreak(key);
+        }
+        if decision == Decision::Redo && matches!(action.status(), Status::Unknown | Status::Done | Status::Dismissed) {
+            self.reference.redo(key, &self.received[&index].jobs());
+        }
+        let Some(Ok(answer)) = self.transact([Command::Decide(key, first.clone())])?.pop() else { return Ok(()) };
+        if twice && decision != Decision::Assign {
+            let answers = self.transact([first, second].map(|choice| Command::Decide(key, choice)))?;
+            ensure(answers.iter().all(Result::is_err), || format!("decided twice: {answers:?}"))?;
+        }
+        match (decision, answer) {
+            (Decision::Dismiss, _) => _ = self.reference.wanted.remove(&index),
+            (Decision::MarkDone, _) if !is_true => self.lie_about(index),
+            (_, Answer::NeedsReplay(version)) => {
+                let redo = BTreeMap::from_iter((decision == Decision::Redo).then_some((key, Some(version))));
+                self.replay(&[index], Replay { only: vec![key], redo, ..Replay::default() }, 1)?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn replay(&mut self, events: &[usize], replay: Replay, page: usize) -> Checked {
+        let is_plain = replay.only.is_empty() && !replay.replaces_version;
+        let run = |world: &mut Self, is_preview, page| {
+            let id = world.new_id().into();
+            let (replay, mut verdicts) =
+                (Arc::new(Replay { id, is_preview, began_at: world.now, ..replay.clone() }), Vec::new());
+            for page in events.chunks(page) {
+                let command = |index| Command::Replay(world.rules.offer(&world.received[index]), replay.clone());
+                for Replayed { event, skipped, rulings, .. } in
+                    world.transact_replay(page.iter().map(command).collect())?.1
+                {
+                    verdicts.push((
+                        event,
+                        skipped,
+                        Vec::from_iter(rulings.iter().map(|ruling| (ruling.action, ruling.verdict))),
+                    ));
+                }
+                // A transactional effect carries out a page's new actions before the next page comes.
+                if !is_preview && world.policy.terms.guarantee == Guarantee::UPSERT {
+                    let now = world.now;
+                    for key in world.keys(|action| action.origin().is_replayed && action.origin().created_at == now) {
+                        world.attempt(key, Fate::Succeeds)?;
+                    }
+                }
+            }
+            Checked::Ok(verdicts)
+        };
+        let work = |ledger: &Memory| (ledger.actions.clone(), ledger.receipts.clone(), ledger.resources.clone());
+        let before = work(&self.ledger);
+        let (whole, paged) = (run(self, true, usize::MAX)?, run(self, true, 1)?);
+        ensure(work(&self.ledger) == before, || "a preview changed something".into())?;
+
+        for &index in events {
+            if self.rules.ignores(index) {
+                self.reference.wanted.remove(&index);
+            } else if is_plain && self.now < self.received[&index].at + self.policy.history {
+                self.ask_for(index);
+            } else if self.keys(|action| action.origin().item.is_empty()).iter().any(|key| self.event_of(*key) == index)
+            {
+                // The rule failed on the event, so this is the first time that it can ask for anything.
+                self.received[&index].jobs().iter().for_each(|job| self.reference.ask_for(*job, self.rules.version));
+            }
+        }
+        let real = run(self, false, page)?;
+        ensure(whole == real && paged == real, || format!("a preview differs: {whole:?} {paged:?} {real:?}"))
+    }
+
+    fn import(&mut self, index: usize) -> Checked {
+        let job = Received { index, event: self.events[index], at: self.now, edition: 0 }.jobs()[0];
+        let key = self.rules.key(job);
+        self.lie_about(index);
+        if self.transact([Command::Import(key)])?[0].is_ok() {
+            self.reference.forbidden.insert(key);
+        }
+        Ok(())
+    }
+
+    fn erase(&mut self, number: usize) -> Checked {
+        let subject = rules::subject(number);
+        self.ledger.tombstones.insert(subject, self.now);
+        let actions = self.keys(|action| action.origin().event.subject == Some(subject));
+        self.reference.wanted.retain(|index| rules::subject(*index) != subject);
+        self.transact(actions.into_iter().map(Command::Erase).chain([Command::EraseValues(rules::resource(0))]))
+            .map(drop)
+    }
+
+    /// A restoring event can come after a newer one has given way to a terminal one. The machine then holds it and says
+    /// so. Whoever decides about it has chosen a state in the place of that newer event's.
+    fn note_tiebreak(&mut self, key: EffectKey) {
+        let reason = self.ledger.actions.get(&key).and_then(|(action, _)| action.reason());
+        if reason.is_some_and(|reason| reason.to_string().contains("a newer event was set aside")) {
+            self.lie_about(self.event_of(key));
+        }
+    }
+
+    fn lie_about(&mut self, index: usize) {
+        if let Event::State { resource, .. } = self.events[index] {
+            self.lied_about.insert(resource);
+        }
+    }
+
+    pub(crate) fn keys(&self, is_wanted: impl Fn(&Action) -> bool) -> Vec<EffectKey> {
+        self.ledger.actions.iter().filter(|(_, (action, _))| is_wanted(action)).map(|(key, _)| *key).collect()
+    }
+
+    fn event_of(&self, key: EffectKey) -> usize {
+        self.ledger.actions[&key].0.origin().event.id["evt_".len()..].parse().expect("an event's number")
+    }
+
+    /// Whether the last attempt has landed, as a lookup or a person would find.
+    pub(crate) fn has_landed(&self, key: EffectKey) -> bool {
+        let attempt_key = self.ledger.actions[&key].0.attempt_key();
+        self.landed.iter().any(|landed| (landed.0, landed.1) == (key, attempt_key))
+    }
+
+    fn is_recent(&self, index: usize) -> bool {
+        self.now < self.received[&index].at + 30 * DAY
+    }
+
+    fn is_erased(&self, index: usize) -> bool {
+        self.ledger.tombstones.get(&rules::subject(index)).is_some_and(|at| self.received[&index].at <= *at)
+    }
+
+    fn new_id(&mut self) -> Key {
+        self.last_id += 1;
+        Key::from_u128(self.last_id)
+    }
+}
+
+fn choose<T>(mut all: Vec<T>, pick: usize) -> Option<T> {
+    (!all.is_empty()).then(|| all.swap_remove(pick % all.len()))
+}

@@ -1,0 +1,177 @@
+-- Format 2. `migrate` then moves the rows of the `format_1_*` tables here, a page at a time, and drops those tables.
+select {schema}.set_aside('{actions, receipts, attempts, resources, spent_keys}');
+
+-- Each event that has a receipt, and each action that exists or has existed.
+create table {schema}.keys (
+    key uuid primary key,
+    -- Where its row in `history` is. An unfinished action has none. If there is no such row, the key is just spent.
+    filed_at timestamptz,
+    -- Set for a key that outlasts its history: a business key, or an imported one.
+    kept_since timestamptz
+);
+create index keys_kept on {schema}.keys (kept_since) where kept_since is not null;
+
+-- Unfinished actions. The machine reads only `action`. The other columns are copies, for indexes and for people.
+create table {schema}.work (
+    effect_key uuid primary key,
+    event_key uuid not null,
+    resource uuid,
+    subject_key uuid,
+    created_at timestamptz not null,
+    received_at timestamptz not null,
+    -- When it is next to be attempted, to lose its lease, to be looked up, or to have its provider read.
+    due_at timestamptz,
+    first_attempt_at timestamptz,
+    attempt_at timestamptz,
+    rule_version integer not null,
+    version integer not null,
+    attempts integer not null,
+    redone integer not null,
+    has_business_key boolean not null,
+    is_replayed boolean not null,
+    in_doubt boolean not null,
+    state text not null,
+    source text not null,
+    event_id text not null,
+    rule text not null,
+    revision text not null,
+    reason text,
+    reason_data json,
+    owner text,
+    action json not null
+) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000, vacuum_index_cleanup = on);
+create index work_due on {schema}.work (state, is_replayed, due_at) where due_at is not null;
+create index work_of_resource on {schema}.work (resource) where resource is not null;
+create index work_by_state on {schema}.work (state, created_at);
+
+create table {schema}.resources (
+    resource uuid primary key,
+    -- Rises each time that a transaction locks the resource, which it must do to change any of its actions.
+    turn bigint not null default 0,
+    updated_at timestamptz not null default now(),
+    state json not null default '{}'
+) with (fillfactor = 80);
+
+-- Whom each resource is about, so that erasure finds it when its events are gone.
+create table {schema}.subjects (
+    subject_key uuid,
+    resource uuid,
+    primary key (subject_key, resource)
+);
+create index subjects_of_resource on {schema}.subjects (resource);
+
+-- A row has a receipt, a finished action, or both if the action finished as its event was claimed. When either changes, a
+-- new row is added and its key is pointed there. Only erasure changes a row.
+create table {schema}.history (
+    filed_at timestamptz not null,
+    event_key uuid not null,
+    source text not null,
+    event_id text not null,
+    -- Only where the row has something to erase.
+    subject_key uuid,
+
+    fingerprint uuid,
+    claimed_at timestamptz,
+    outcome text,
+    -- Null if the row's own action is the only one.
+    actions uuid[],
+    receipt_reason text,
+    receipt_reason_data json,
+
+    effect_key uuid,
+    resource uuid,
+    created_at timestamptz,
+    first_attempt_at timestamptz,
+    finished_at timestamptz,
+    rule_version integer,
+    version integer,
+    attempts integer,
+    redone integer,
+    has_business_key boolean,
+    is_replayed boolean,
+    in_doubt boolean,
+    has_redo boolean,
+    state text,
+    rule text,
+    revision text,
+    item text,
+    reason text,
+    reason_data json,
+    owner text,
+    last_decision uuid,
+    destination_id text,
+    change text
+) partition by range (filed_at);
+create index history_by_time on {schema}.history (filed_at);
+create index history_by_subject on {schema}.history (subject_key) where subject_key is not null;
+
+-- Every attempt but a first one that succeeded.
+create table {schema}.attempts (
+    effect_key uuid not null,
+    number integer not null,
+    lease uuid,
+    started_at timestamptz not null,
+    finished_at timestamptz not null,
+    outcome text not null,
+    detail text,
+    -- What the worker reported after it had lost its lease. Evidence only.
+    late_report text,
+    -- What was safe at the destination, and a hash of what told that destination from another.
+    guarantee text,
+    destination uuid,
+    filed_at timestamptz not null
+) partition by range (filed_at);
+create index attempts_of_action on {schema}.attempts (effect_key);
+
+-- With `=` in the place of `between`, the planner would take the two conditions for independent ones, and expect next to no rows.
+create view {schema}.receipts as
+select k.key as event_key, fingerprint, claimed_at, source, event_id, outcome, receipt_reason as reason,
+    coalesce(actions, array[effect_key]) as actions, receipt_reason_data ->> 'code' as reason_code
+from {schema}.history h
+join {schema}.keys k on k.key = h.event_key and h.filed_at between k.filed_at and k.filed_at
+where outcome is not null;
+
+-- `listed_at` is what lists are ordered by: when the action was created, or once it is finished when it was filed.
+create view {schema}.unfinished_actions as
+select effect_key, event_key, resource, created_at, case when state in ('pending', 'running') then due_at end as due_at,
+    first_attempt_at, attempt_at, null::timestamptz as finished_at, rule_version, attempts, redone, has_business_key,
+    is_replayed, in_doubt, state, rule, revision, reason, owner, null::text as destination_id, null::json as change,
+    source, nullif(event_id, '') as event_id, reason_data ->> 'code' as reason_code, version, created_at as listed_at
+from {schema}.work;
+
+create view {schema}.finished_actions as
+select k.key as effect_key, event_key, resource, created_at, null::timestamptz as due_at,
+    first_attempt_at, null::timestamptz as attempt_at, finished_at, rule_version, attempts, redone, has_business_key,
+    is_replayed, in_doubt, state, rule, revision, reason, owner, destination_id, change::json,
+    source, nullif(event_id, '') as event_id, reason_data ->> 'code' as reason_code, version, h.filed_at as listed_at
+from {schema}.history h
+join {schema}.keys k on k.key = h.effect_key and h.filed_at between k.filed_at and k.filed_at
+where state in ('done', 'stale', 'dismissed', 'withdrawn');
+
+-- Users join this to `receipts` and `events`, so it leaves out the columns that would then be ambiguous.
+create view {schema}.actions as
+select effect_key, event_key, resource, created_at, due_at, first_attempt_at, attempt_at, finished_at, rule_version, attempts, redone,
+    has_business_key, is_replayed, in_doubt, state, rule, revision, reason, owner, destination_id, change, reason_code, version
+from (table {schema}.unfinished_actions union all table {schema}.finished_actions) actions;
+
+-- What admin asks the effect to do in its own tables or at its destination: an erasure, or an import.
+create table {schema}.requests (
+    id uuid primary key,
+    created_at timestamptz not null default now(),
+    due_at timestamptz not null default now(),
+    is_dry_run boolean not null,
+    is_erasure boolean not null,
+    -- Null once it has been carried out, as it can name a person.
+    request json,
+    result json,
+    failure text
+);
+
+-- Two events of one replay can each have a verdict on one action: one closes it, and the other takes its key.
+alter table {schema}.replay_actions
+    drop constraint replay_actions_pkey,
+    add primary key (replay_id, effect_key, event_key),
+    add column subject_key uuid;
+create index replay_actions_by_subject on {schema}.replay_actions (subject_key) where subject_key is not null;
+
+select {schema}.take_over('{actions, receipts, attempts, resources}');
