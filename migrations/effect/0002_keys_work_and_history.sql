@@ -3,7 +3,7 @@ select {schema}.set_aside('{actions, receipts, attempts, resources, spent_keys}'
 
 -- Each event that has a receipt, and each action that exists or has existed.
 create table {schema}.keys (
-    key uuid primary key,
+    slot uuid primary key,
     -- Where its row in `history` is. An unfinished action has none. If there is no such row, the key is just spent.
     filed_at timestamptz,
     -- Set for a key that outlasts its history: a business key, or an imported one.
@@ -125,10 +125,10 @@ create index attempts_of_action on {schema}.attempts (effect_key);
 
 -- With `=` in the place of `between`, the planner would take the two conditions for independent ones, and expect next to no rows.
 create view {schema}.receipts as
-select k.key as event_key, fingerprint, claimed_at, source, event_id, outcome, receipt_reason as reason,
-    coalesce(actions, array[effect_key]) as actions, receipt_reason_data ->> 'code' as reason_code
+select event_key, fingerprint, claimed_at, source, event_id, outcome, receipt_reason as reason,
+    coalesce(actions, array[effect_key]) as actions, receipt_reason_data ->> 'code' as reason_code, k.slot as event_slot
 from {schema}.history h
-join {schema}.keys k on k.key = h.event_key and h.filed_at between k.filed_at and k.filed_at
+join {schema}.keys k on k.slot = {schema}.slot(event_id, event_key) and h.filed_at between k.filed_at and k.filed_at
 where outcome is not null;
 
 -- `listed_at` is what lists are ordered by: when the action was created, or once it is finished when it was filed.
@@ -136,23 +136,28 @@ create view {schema}.unfinished_actions as
 select effect_key, event_key, resource, created_at, case when state in ('pending', 'running') then due_at end as due_at,
     first_attempt_at, attempt_at, null::timestamptz as finished_at, rule_version, attempts, redone, has_business_key,
     is_replayed, in_doubt, state, rule, revision, reason, owner, null::text as destination_id, null::json as change,
-    source, nullif(event_id, '') as event_id, reason_data ->> 'code' as reason_code, version, created_at as listed_at
+    source, nullif(event_id, '') as event_id, reason_data ->> 'code' as reason_code, version, created_at as listed_at,
+    effect_key as slot
 from {schema}.work;
 
 create view {schema}.finished_actions as
-select k.key as effect_key, event_key, resource, created_at, null::timestamptz as due_at,
+select effect_key, event_key, resource, created_at, null::timestamptz as due_at,
     first_attempt_at, null::timestamptz as attempt_at, finished_at, rule_version, attempts, redone, has_business_key,
     is_replayed, in_doubt, state, rule, revision, reason, owner, destination_id, change::json,
-    source, nullif(event_id, '') as event_id, reason_data ->> 'code' as reason_code, version, h.filed_at as listed_at
+    source, nullif(event_id, '') as event_id, reason_data ->> 'code' as reason_code, version, h.filed_at as listed_at, k.slot
 from {schema}.history h
-join {schema}.keys k on k.key = h.effect_key and h.filed_at between k.filed_at and k.filed_at
+join {schema}.keys k
+    on k.slot = case when has_business_key then effect_key else {schema}.slot(event_id, effect_key) end
+    and h.filed_at between k.filed_at and k.filed_at
 where state in ('done', 'stale', 'dismissed', 'withdrawn');
+
+create view {schema}.all_actions as table {schema}.unfinished_actions union all table {schema}.finished_actions;
 
 -- Users join this to `receipts` and `events`, so it leaves out the columns that would then be ambiguous.
 create view {schema}.actions as
 select effect_key, event_key, resource, created_at, due_at, first_attempt_at, attempt_at, finished_at, rule_version, attempts, redone,
     has_business_key, is_replayed, in_doubt, state, rule, revision, reason, owner, destination_id, change, reason_code, version
-from (table {schema}.unfinished_actions union all table {schema}.finished_actions) actions;
+from {schema}.all_actions;
 
 -- What admin asks the effect to do in its own tables or at its destination: an erasure, or an import.
 create table {schema}.requests (

@@ -3,7 +3,7 @@ select {schema}.set_aside('{events}');
 
 -- The claim on each event, and where its row is.
 create table {schema}.keys (
-    key uuid primary key,
+    slot uuid primary key,
     filed_at timestamptz not null,
     received_at timestamptz not null
 );
@@ -35,36 +35,17 @@ create table {schema}.event_history (
 ) partition by range (filed_at);
 create index event_history_by_time on {schema}.event_history (received_at);
 
--- The search index. An entry has the hash of a term, such as an object's ID, in its upper half, and in its lower half a
--- second in which an event with that term was received. Each claim adds one row to `new_terms`. Those rows are later sorted
--- into `terms` in bulk, by the first bits of the hash.
-create table {schema}.new_terms (
-    number bigint generated always as identity primary key,
-    first_second bigint not null,
-    last_second bigint not null,
-    size integer not null,
-    entries bigint[] not null
-) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000);
-create table {schema}.terms (
-    filed_at timestamptz not null,
-    first_second bigint not null,
-    last_second bigint not null,
-    bucket integer not null,
-    entries bigint[] not null
-) partition by range (filed_at);
-create index terms_by_bucket on {schema}.terms (bucket, last_second, first_second);
-alter table {schema}.new_terms alter column entries set storage external, alter column entries set statistics 0;
-alter table {schema}.terms alter column entries set storage external, alter column entries set statistics 0;
-
--- The join lets a query by `event_key` use an index. With `=` in the place of `between`, the planner would take the three
--- conditions for independent ones, and expect next to no rows.
 create view {schema}.events as
-select k.key as event_key, fingerprint, delivery_id, accepted_id, h.received_at, occurred_at, fingerprint_version, secret_index, source,
-    tenant, event_id, origin, event_type, account, object_id, api_version, provider_delivery_id, correlation_id, traceparent,
-    subject_key
-from {schema}.event_history h
-join {schema}.keys k
-    on k.key = h.event_key and h.filed_at between k.filed_at and k.filed_at and h.received_at between k.received_at and k.received_at;
+select event_key, fingerprint, delivery_id, accepted_id, received_at, occurred_at, fingerprint_version, secret_index, source, tenant,
+    event_id, origin, event_type, account, object_id, api_version, provider_delivery_id, correlation_id, traceparent, subject_key
+from {schema}.event_history;
+
+-- The same by slot, which has an index.
+create view {schema}.claimed_events as
+select k.slot, h.*
+from {schema}.keys k
+join {schema}.event_history h
+    on h.received_at = k.received_at and h.filed_at = k.filed_at and {schema}.is_slot_of(k.slot, h.event_key);
 
 -- This also points `deliveries` and `event_counts` at the view.
 select {schema}.take_over('{events}');

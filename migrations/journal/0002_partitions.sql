@@ -23,6 +23,35 @@ create index counts_of_source on {schema}.counts (source, minute) where source <
 create index undecodable_by_age on {schema}.undecodable (stored_at);
 create index decisions_by_age on {schema}.decisions (at);
 
+-- Where a key that is made from an event's ID is in the table `keys`. `libs/ledger/src/slot.rs` says why.
+create function {schema}.slot(event_id text, key uuid) returns uuid language sql stable parallel safe
+return encode(substr(convert_to(coalesce(event_id, ''), 'UTF8') || '\x00000000000000000000', 5, 6) || substr(uuid_send(key), 7), 'hex')::uuid;
+
+create function {schema}.is_slot_of(slot uuid, key uuid) returns boolean language sql immutable parallel safe
+return substr(uuid_send(slot), 7) = substr(uuid_send(key), 7);
+
+-- The search index. An entry has the hash of a term, such as an object's ID, in its upper half, and in its lower half a
+-- second in which a row of history has that term. Each claim adds one row to `new_search_terms`. Those rows are later sorted
+-- into `search_terms` in bulk, by the first bits of the hash.
+create table {schema}.new_search_terms (
+    number bigint generated always as identity primary key,
+    added_at timestamptz not null default now(),
+    first_second bigint not null,
+    last_second bigint not null,
+    size integer not null,
+    entries bigint[] not null
+) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000);
+create table {schema}.search_terms (
+    filed_at timestamptz not null,
+    first_second bigint not null,
+    last_second bigint not null,
+    bucket integer not null,
+    entries bigint[] not null
+) partition by range (filed_at);
+create index search_terms_by_bucket on {schema}.search_terms (bucket, last_second, first_second);
+alter table {schema}.new_search_terms alter column entries set storage external, alter column entries set statistics 0;
+alter table {schema}.search_terms alter column entries set storage external, alter column entries set statistics 0;
+
 -- One row. Pruning deletes the keys of what was filed before `cutoff`, has got as far as `reached`, and then drops the
 -- partitions.
 create table {schema}.pruning (
@@ -47,7 +76,7 @@ $$;
 create view {schema}.partitioned_tables as
 select oid as parent, relname::text as name
 from pg_class
-where relnamespace = '{schema}'::regnamespace and relkind = 'p' and relname in ('history', 'attempts', 'event_history', 'terms');
+where relnamespace = '{schema}'::regnamespace and relkind = 'p' and relname in ('history', 'attempts', 'event_history', 'search_terms');
 
 -- Makes the partitions for the week of `at` and for the next. Attaching a table, unlike creating a partition, waits for no
 -- reader or writer.

@@ -40,6 +40,8 @@ async fn execute(server: &Postgres, statement: String) -> anyhow::Result<()> {
 
 pub struct Database {
     pub url: String,
+    /// The server's process for the benchmark's own queries, whose work is no system's.
+    pub checker: u32,
     connection: PgConnection,
 }
 
@@ -54,7 +56,8 @@ impl Database {
             id text primary key, customer text not null, amount bigint not null, applied integer not null default 1
         ); set max_parallel_workers_per_gather = 0; set jit = off";
         connection.execute(table).await?;
-        Ok(Self { url, connection })
+        let checker: i32 = sqlx::query_scalar("select pg_backend_pid()").fetch_one(&mut connection).await?;
+        Ok(Self { url, checker: checker as u32, connection })
     }
 
     /// Waits for each event's row, checks that it was written once, and gives when the last was committed.

@@ -28,7 +28,7 @@ struct Arguments {
     under: PathBuf,
     #[arg(long, value_delimiter = ',', default_value = "nats,kafka,node,restate,dbos")]
     systems: Vec<System>,
-    #[arg(long, value_delimiter = ',', default_value = "throughput,ingress,latency,idle,history")]
+    #[arg(long, value_delimiter = ',', default_value = "throughput,ingress,latency,round-trips,idle,history")]
     trials: Vec<Trial>,
     #[arg(long, default_value_t = 3)]
     rounds: u32,
@@ -45,6 +45,7 @@ enum Trial {
     Throughput,
     Ingress,
     Latency,
+    RoundTrips,
     Idle,
     History,
 }
@@ -90,6 +91,9 @@ impl Arguments {
                     Trial::Throughput => trials::throughput(bench, system, events, results).await?,
                     Trial::Ingress if !system.is_engine() => trials::ingress(bench, system, events, results).await?,
                     Trial::Latency => trials::latency(bench, system, results).await?,
+                    Trial::RoundTrips if round == 0 && system == System::Nats => {
+                        trials::round_trips(bench, results).await?
+                    }
                     Trial::Idle if round == 0 && !system.is_engine() => trials::idle(bench, system, results).await?,
                     _ => {}
                 }

@@ -1,10 +1,11 @@
-//! The project's targets, as ratios of one run's medians.
+//! The project's targets, most of them ratios of one run's medians.
 
 use comfy_table::{Table, presets::ASCII_MARKDOWN};
 
 use crate::{
     results::{Results, quantile},
     systems::System::{Dbos, Nats, Node, Restate},
+    trials::ROUND_TRIPS,
 };
 
 const LATENCY: &str = "Latency at 2,000 deliveries/s, ms";
@@ -17,6 +18,7 @@ pub fn table(results: &Results) -> Table {
         ("256 connections", "effects/s", against(Node), "at least 1.5"),
         ("256 connections", "effects/s", against(Restate), "at least 15"),
         ("256 connections", "effects/s", against(Dbos), "at least 15"),
+        ("CPU per event, µs", "PostgreSQL", against(Node), "at most 0.6"),
         ("Ingress alone", "accepted/s", against(Node), "at least 3"),
         (LATENCY, "answer p99", against(Node), "at most 1"),
         (LATENCY, "effect p99", against(Node), "at most 0.5"),
@@ -24,7 +26,7 @@ pub fn table(results: &Results) -> Table {
         ("History", "effects/s", ["large", "small"], "at least 0.8"),
     ];
     let mut table = Table::new();
-    table.load_style(ASCII_MARKDOWN).set_header(["Figure", "Of", "Ratio", "Target"]);
+    table.load_style(ASCII_MARKDOWN).set_header(["Figure", "Of", "Measured", "Target"]);
     for (title, column, rows, target) in targets {
         let [ours, theirs] = rows.map(|row| quantile(&results.values(title, row, column), 0.5));
         if (ours / theirs).is_finite() {
@@ -35,6 +37,9 @@ pub fn table(results: &Results) -> Table {
                 target,
             ]);
         }
+    }
+    if let [most] = results.values(ROUND_TRIPS, "effect", "most")[..] {
+        table.add_row([ROUND_TRIPS, "effect", &most.to_string(), "at most 5"]);
     }
     table
 }

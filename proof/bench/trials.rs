@@ -10,6 +10,8 @@ use crate::{
     usage,
 };
 
+pub const ROUND_TRIPS: &str = "Round trips to PostgreSQL for a claim";
+
 const RATE: f64 = 2000.0;
 
 /// A rate that the workflow engines keep up with. At 2,000 a second their queues only grow.
@@ -32,11 +34,11 @@ fn ids(daemons: &[Daemon]) -> Vec<u32> {
 
 /// The CPU seconds so far of the system's own processes, its broker, PostgreSQL and the sender.
 fn cpu(bench: &Bench, running: &Running) -> [(&'static str, f64); 4] {
-    let total = |daemons| ids(daemons).into_iter().map(usage::cpu).sum();
+    let total = |daemons| ids(daemons).into_iter().map(usage::cpu).sum::<f64>();
     [
         ("own", total(&running.processes)),
         ("broker", total(running.broker.as_slice())),
-        ("PostgreSQL", total(std::slice::from_ref(&bench.postgres.daemon))),
+        ("PostgreSQL", total(std::slice::from_ref(&bench.postgres.daemon)) - usage::cpu(running.database.checker)),
         ("sender", usage::sender_cpu()),
     ]
 }
@@ -100,6 +102,25 @@ pub async fn latency(bench: &Bench, system: System, results: &mut Results) -> an
         ("effect p99", &effects, 0.99),
     ] {
         results.add(table, system.name(), column, quantile(times, share) * 1000.0);
+    }
+    Ok(())
+}
+
+/// PostgreSQL's log has a line for each round trip. Logging takes time, so nothing is timed here.
+pub async fn round_trips(bench: &Bench, results: &mut Results) -> anyhow::Result<()> {
+    let mut running = bench.start(System::Nats, "trial", false).await?;
+    let settings =
+        "alter database trial set log_statement = 'all'; alter database trial set log_parameter_max_length = 0";
+    running.database.execute(settings).await?;
+    running.start_consumers().await?;
+    let (events, _) = running.send(20_000, 256, None).await?;
+    running.finish(&events).await?;
+    let transactions = bench.postgres.logged_transactions();
+    for (row, schema) in [("inbox", "hooklatch_inbox"), ("effect", "hooklatch_effect_payments")] {
+        let is_claim = |statements: &&Vec<String>| statements.concat().contains(&format!("insert into {schema}.keys"));
+        let counts = Vec::from_iter(transactions.iter().filter(is_claim).map(|statements| statements.len() as f64));
+        results.add(ROUND_TRIPS, row, "median", quantile(&counts, 0.5));
+        results.add(ROUND_TRIPS, row, "most", quantile(&counts, 1.0));
     }
     Ok(())
 }

@@ -36,11 +36,6 @@ pub trait Claim: Send + Sync + 'static {
     /// Forgets a small batch of what has expired, and gives whether there may be more.
     fn prune(&self, ledger: &Ledger) -> impl Future<Output = Result<bool, ledger::Error>> + Send;
 
-    /// Does whatever was put off in order to keep claims quick. It is called every few seconds.
-    fn catch_up(&self, _ledger: &Ledger) -> impl Future<Output = Result<(), ledger::Error>> + Send {
-        async { Ok(()) }
-    }
-
     /// Sets the gauges that are read from the ledger.
     fn export(&self, tx: &mut Transaction) -> impl Future<Output = Result<(), ledger::Error>> + Send;
 }

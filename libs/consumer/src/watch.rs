@@ -40,7 +40,7 @@ pub(crate) async fn run(
                     .set(retention);
             }
             let _ = in_time(async { claim.export(&mut consumer.ledger.begin().await?).await }).await;
-            let _ = in_time(claim.catch_up(&consumer.ledger)).await;
+            let _ = in_time(consumer.sort_terms()).await;
             tokio::time::sleep(CHECK_STREAM_EVERY).await;
         }
     };
@@ -60,6 +60,13 @@ pub(crate) async fn run(
 }
 
 impl Consumer {
+    /// Claims leave this for later, in order to be quick.
+    async fn sort_terms(&self) -> Result<(), ledger::Error> {
+        let mut tx = self.ledger.begin().await?;
+        ledger::search::sort(&mut tx, Timestamp::now()).await?;
+        tx.commit().await
+    }
+
     async fn export_backlog(&self, stream: &dyn Stream) {
         let Ok(backlog) = stream.backlog(&self.name).await else { return };
         let age = backlog.oldest.map_or(0.0, |oldest| Timestamp::now().duration_since(oldest).as_secs_f64().max(0.0));

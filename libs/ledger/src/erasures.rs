@@ -21,7 +21,8 @@ impl Tombstones {
 
     pub(crate) fn select(read: &mut Statement, subjects: &[SubjectKey]) {
         let sql =
-            "(select json_object_agg(subject_key, erased_at) from {schema}.tombstones where subject_key = any ($1))
+            "(select json_object_agg(subject_key, erased_at) from {schema}.tombstones where subject_key = any ($1)
+            and exists (select from {schema}.tombstones))
             as tombstones";
         read.select(sql).bind(subjects);
     }

@@ -1,8 +1,11 @@
 //! The part of a ledger that some commands need, and what they have changed in it.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    sync::Arc,
+};
 
-use envelope::{EffectKey, EventKey, LeaseId, ReplayId, ResourceKey, SubjectKey};
+use envelope::{EffectKey, EventKey, Key, LeaseId, ReplayId, ResourceKey, SubjectKey};
 use jiff::Timestamp;
 
 use crate::{
@@ -29,6 +32,8 @@ pub struct Needs {
     pub subjects: Vec<SubjectKey>,
     /// Which of the events these replays have planned already, and their verdicts on the actions.
     pub replays: Vec<ReplayId>,
+    /// For each event, and for each action that is known to be an event's, that event's ID. The ledger finds keys by it.
+    pub event_ids: HashMap<Key, Arc<str>>,
 }
 
 /// The ledger fills the public fields, and adds the actions with [`Slice::add`].
@@ -114,8 +119,12 @@ impl Slice {
         let before = needs.actions.len() + needs.resources.len();
         if !self.receipts.is_empty() {
             let asked = HashSet::<_>::from_iter(needs.actions.iter().copied());
-            let listed = self.receipts.values().flat_map(|receipt| &receipt.actions);
-            needs.actions.extend(listed.filter(|key| !asked.contains(key)));
+            for receipt in self.receipts.values() {
+                for key in receipt.actions.iter().filter(|key| !asked.contains(key)) {
+                    needs.actions.push(*key);
+                    needs.event_ids.insert(**key, receipt.event.id.as_str().into());
+                }
+            }
         }
         needs.resources.extend(self.unfinished.keys().filter(|key| !self.resources.contains_key(key)));
         needs.actions.len() + needs.resources.len() > before

@@ -73,7 +73,7 @@ async fn run(ledger: &Ledger, step: &Step, before: &Memory) -> Result<Answers, E
     // As a claim does, it tries in haste first.
     let mut is_hasty = true;
     ledger::retry_races(|| {
-        let caution = Caution { rules_hash: None, is_hasty: std::mem::take(&mut is_hasty) };
+        let caution = Caution { is_hasty: std::mem::take(&mut is_hasty), ..Caution::default() };
         async move {
             let turn = transact_with(ledger.begin().await?, step.commands.clone(), policy, *now, caution).await?;
             Ok(turn.commit().await?.0)

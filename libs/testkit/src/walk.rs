@@ -23,7 +23,7 @@ const STEPS: [(&str, &str, &str); 4] = [
     (
         "marks sending",
         "update on {schema}.work",
-        "old.state = 'running' and (new.action #>> '{state,running,is_sending}')::bool",
+        "old.action #>> '{state,running,is_sending}' = 'false' and new.action #>> '{state,running,is_sending}' = 'true'",
     ),
     ("records the result", "insert on {schema}.history", "new.state = 'done'"),
 ];

@@ -19,12 +19,11 @@ use crate::{
 
 macro_rules! select_from {
     ($view:literal) => {
-        concat!(include_str!("../sql/actions.sql"), "from ", $view, " where true")
+        concat!(include_str!("../sql/actions.sql"), "from {schema}.", $view, " where true")
     };
 }
 
-pub(crate) const SELECT: &str =
-    select_from!("(table {schema}.unfinished_actions union all table {schema}.finished_actions) actions");
+pub(crate) const SELECT: &str = select_from!("all_actions");
 
 #[derive(Serialize, Deserialize, sqlx::FromRow, ToSchema)]
 pub struct Action {
@@ -112,37 +111,37 @@ async fn list_actions(viewer: Viewer, admin: State, Query(filter): Query<Filter>
     let states = states.unwrap_or_else(|| <Status as strum::VariantArray>::VARIANTS.to_vec());
     let (finished, unfinished): (Vec<_>, Vec<_>) = states.into_iter().partition(|state| state.is_finished());
     let finished = ledger::column(&finished, |state| state.word());
-    let effects = admin.effects_named(filter.effect.as_deref())?;
-    let mut reads = Vec::new();
-    for effect in effects.iter().copied() {
+    let read = async |effect: &Effect| {
+        let mut tx = effect.ledger.begin().await?;
+        ledger::manifest::current(&mut tx).await?;
         let of_work = |state: &Status| {
-            let mut conditions = Conditions::new(select_from!("{schema}.unfinished_actions"), effect.ledger.schema());
+            let mut conditions = Conditions::new(select_from!("unfinished_actions"), effect.ledger.schema());
             conditions.equals("state", Some(state.word()));
             conditions
         };
-        let mut of_history = Conditions::new(select_from!("{schema}.finished_actions"), effect.ledger.schema());
+        let mut of_history = Conditions::new(select_from!("finished_actions"), effect.ledger.schema());
         of_history.and("state = any (?)", Some(&finished));
-        let mut queries = Vec::from_iter(unfinished.iter().map(of_work));
-        queries.extend((!finished.is_empty()).then_some(of_history));
-        for conditions in &mut queries {
+        let queries =
+            Vec::from_iter(unfinished.iter().map(of_work).chain((!finished.is_empty()).then_some(of_history)));
+
+        let (slots, mut found) =
+            (ledger::effect::search::slots(&mut tx, filter.key.as_slice()).await?, BTreeMap::new());
+        for mut conditions in queries {
             conditions.equals("rule", filter.rule.as_deref()).equals("revision", filter.revision.as_deref());
             conditions.equals("owner", filter.owner.as_deref()).equals("reason_code", filter.reason_code.as_deref());
-            conditions.and("effect_key = ?", filter.key).and("created_at >= ?", since).and("listed_at >= ?", since);
+            conditions.and("slot = any (?)", filter.key.map(|_| &slots));
+            conditions.and("created_at >= ?", since).and("listed_at >= ?", since);
             conditions.page(("listed_at", "effect_key"), filter.cursor.as_deref(), limit)?;
-        }
-        let role = viewer.key.role;
-        reads.push(promptly(async move {
-            let (mut tx, mut found) = (effect.ledger.begin().await?, BTreeMap::new());
-            ledger::manifest::current(&mut tx).await?;
             // An action that finishes between two reads is in both.
-            for conditions in queries {
-                found.extend(
-                    fetch(effect, conditions, &mut tx, role).await?.into_iter().map(|action| (action.key, action)),
-                );
-            }
-            Ok(found.into_values())
-        }));
-    }
+            let actions = fetch(effect, conditions, &mut tx, viewer.key.role).await?;
+            found.extend(actions.into_iter().map(|action| (action.key, action)));
+        }
+        Ok(found.into_values())
+    };
+    // A bad cursor is the fault of the request, and must not be reported as that of a ledger.
+    query::place(filter.cursor.as_deref())?;
+    let effects = admin.effects_named(filter.effect.as_deref())?;
+    let reads = Vec::from_iter(effects.iter().map(|effect| promptly(read(effect))));
 
     let (mut actions, mut unreachable) = (Vec::new(), Vec::new());
     for (effect, read) in effects.iter().zip(join_all(reads).await) {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use axum::Json;
-use envelope::{DecisionId, EffectKey, EventKey, ReplayId};
+use envelope::{DecisionId, EffectKey, ReplayId};
 use jiff::Timestamp;
 use ledger::{column, journal};
 use machine::{Answer, Choice, Command, Decision, Policy, Refusal, Text};
@@ -92,10 +92,11 @@ async fn without_event(
     decision: Decision,
 ) -> Result<Vec<EffectKey>> {
     let (mut tx, mut expired) = (effect.ledger.begin().await?, Vec::new());
-    let query = tx.query_as::<(EffectKey, EventKey, String)>(
-        "select effect_key, event_key, state from {schema}.actions where effect_key = any ($1)",
+    let query = tx.query_as::<(EffectKey, Uuid, String)>(
+        "select effect_key, {schema}.slot(event_id, event_key), state from {schema}.all_actions where slot = any ($1)",
     );
-    for (key, event, state) in query.bind(keys).fetch_all(&mut *tx).await? {
+    let slots = ledger::effect::search::slots(&mut tx, keys).await?;
+    for (key, event, state) in query.bind(slots).fetch_all(&mut *tx).await? {
         let needs_event = state.parse().is_ok_and(|status| decision.needs_replay(status));
         if needs_event && !replays::ensure_event(admin, &mut tx, key, event).await? {
             expired.push(key);
@@ -125,14 +126,16 @@ async fn decide(admin: &Admin, effect: &Effect, keys: &[EffectKey], choice: &Arc
     let (actor, note) = (choice.actor.as_str(), choice.note.as_str());
 
     if !to_plan.is_empty() {
-        let event_keys =
-            to_plan.iter().filter_map(|(key, _)| turn.slice().action(*key)).map(|action| action.origin().event.key);
-        let (effects, event_keys) = (vec![effect.name.name.clone()], event_keys.collect());
+        let events =
+            to_plan.iter().filter_map(|(key, _)| turn.slice().action(*key)).map(|action| &action.origin().event);
+        let (event_keys, slots) = events.map(|event| (event.key, ledger::slot::of(&event.id, *event.key))).unzip();
+        let effects = vec![effect.name.name.clone()];
         let request = replays::Request { effects, event_keys, note: note.to_owned(), ..Default::default() };
         let (only, versions): (Vec<_>, _) = to_plan.into_iter().unzip();
         let (redo, redo_versions) =
             if choice.decision == Decision::Redo { (only.clone(), versions) } else { Default::default() };
-        let powers = replays::Powers { redo, redo_versions, only, replaces_version: false, decision: Some(choice.id) };
+        let powers =
+            replays::Powers { redo, redo_versions, only, slots, replaces_version: false, decision: Some(choice.id) };
         // The two ledgers can be in different databases. The replay commits first: if the decision then fails, the actions
         // do not have the versions that the replay names, and it redoes nothing.
         let mut inbox = admin.inbox.begin().await?;

@@ -37,6 +37,12 @@ pub struct Event {
     pub payload_id: DeliveryId,
 }
 
+impl Event {
+    pub(crate) fn slot(&self) -> Uuid {
+        ledger::slot::of(&self.event_id, *self.event_key)
+    }
+}
+
 /// Times are how long ago, such as `2h`, or a date or time in UTC.
 #[derive(Clone, Default, Serialize, Deserialize, IntoParams, ToSchema)]
 #[serde(deny_unknown_fields)]

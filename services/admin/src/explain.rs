@@ -80,11 +80,15 @@ async fn explain(viewer: Viewer, admin: State, Path(event_key): Path<EventKey>) 
     let quarantine: Vec<quarantine::Entry> = of_event.fetch(&mut tx).await?;
     let mut timeline = entries(
         "inbox",
-        tx.query_as(include_str!("../sql/timeline_inbox.sql")).bind(event_key).fetch_all(&mut *tx).await?,
+        tx.query_as(include_str!("../sql/timeline_inbox.sql"))
+            .bind(event_key)
+            .bind(event.slot())
+            .fetch_all(&mut *tx)
+            .await?,
     );
     let traceparent = tx
-        .query_scalar::<Option<String>>("select traceparent from {schema}.events where event_key = $1")
-        .bind(event_key);
+        .query_scalar::<Option<String>>("select traceparent from {schema}.claimed_events where slot = $1")
+        .bind(event.slot());
     let trace_id = traceparent.fetch_one(&mut *tx).await?.as_deref().and_then(telemetry::trace::id).map(str::to_owned);
     drop(tx);
 
@@ -124,18 +128,21 @@ async fn read(effect: &Effect, event: &Event, role: Role) -> Result<(Answer, Vec
     let mut tx = effect.ledger.begin().await?;
     manifest::current(&mut tx).await?;
     let receipt = tx.query_as::<Receipt>(
-        "select fingerprint, outcome, reason, actions from {schema}.receipts where event_key = $1",
+        "select fingerprint, outcome, reason, actions from {schema}.receipts where event_slot = $1",
     );
-    let receipt = receipt.bind(event.event_key).fetch_optional(&mut *tx).await?;
+    let receipt = receipt.bind(event.slot()).fetch_optional(&mut *tx).await?;
     let keys = receipt.as_ref().map(|receipt| receipt.actions.clone()).unwrap_or_default();
     let mut conditions = Conditions::new(actions::SELECT, effect.ledger.schema());
-    conditions.and("effect_key = any (?) order by created_at", Some(keys.clone()));
+    let slots = Vec::from_iter(keys.iter().flat_map(|key| [**key, ledger::slot::of(&event.event_id, **key)]));
+    conditions.and("slot = any (?) order by created_at", Some(slots.clone()));
     let actions = actions::fetch(effect, conditions, &mut tx, role).await?;
 
     let steps = tx
         .query_as(include_str!("../sql/timeline_effect.sql"))
         .bind(event.event_key)
         .bind(keys)
+        .bind(event.slot())
+        .bind(slots)
         .fetch_all(&mut *tx)
         .await?;
     let (outcome, summary) = summarize(&mut tx, event, receipt.as_ref(), &actions).await?;

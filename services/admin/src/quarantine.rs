@@ -95,7 +95,7 @@ async fn list_quarantine(_: Viewer, admin: State, Query(filter): Query<Filter>) 
 #[utoipa::path(get, path = "/v1/quarantine/{id}/differences", responses((status = OK, body = Vec<Difference>)))]
 async fn compare(_: Operator, admin: State, Path(id): Path<DeliveryId>) -> Result<Json<Vec<Difference>>> {
     let mut tx = admin.inbox.begin().await?;
-    let first = tx.query_scalar("select delivery_id from {schema}.events where event_key = (select event_key from {schema}.quarantine where delivery_id = $1)");
+    let first = tx.query_scalar("select delivery_id from {schema}.claimed_events where slot = (select {schema}.slot(event_id, event_key) from {schema}.quarantine where delivery_id = $1)");
     let first = first
         .bind(id)
         .fetch_optional(&mut *tx)
@@ -149,9 +149,9 @@ async fn resolve_quarantine(
     Json(choice): Json<Choice>,
 ) -> Result<Json<Chosen>> {
     let (note, mut tx) = (query::note(&choice.note)?, admin.inbox.begin().await?);
-    let close = tx.query_as("update {schema}.quarantine set closed_at = now() where delivery_id = $1 and closed_at is null returning event_key, fingerprint");
-    let closed: Option<(Option<EventKey>, Uuid)> = close.bind(id).fetch_optional(&mut *tx).await?;
-    let (event_key, fingerprint) = closed.ok_or_else(|| Error::NotFound("there is no such open entry".into()))?;
+    let close = tx.query_as("update {schema}.quarantine set closed_at = now() where delivery_id = $1 and closed_at is null returning event_key, {schema}.slot(event_id, event_key), fingerprint");
+    let closed: Option<(Option<EventKey>, Option<Uuid>, Uuid)> = close.bind(id).fetch_optional(&mut *tx).await?;
+    let (event_key, slot, fingerprint) = closed.ok_or_else(|| Error::NotFound("there is no such open entry".into()))?;
     journal::add_decision(&mut tx, &actor, if choice.accept { "accept-second" } else { "keep-first" }, &[*id], note)
         .await?;
 
@@ -162,12 +162,12 @@ async fn resolve_quarantine(
                 "this is not a version of an event; correct the source, and have the provider send it again".into(),
             )
         };
-        let event_key = event_key.ok_or_else(unusable)?;
+        let (event_key, slot) = event_key.zip(slot).ok_or_else(unusable)?;
         let accept = tx.query(
             "update {schema}.event_history set accepted_id = $2, fingerprint = $3
-             where event_key = $1 and received_at = (select received_at from {schema}.keys where key = $1)",
+             where event_key = $1 and received_at = (select received_at from {schema}.keys where slot = $4)",
         );
-        accept.bind(event_key).bind(id).bind(fingerprint).execute(&mut *tx).await?;
+        accept.bind(event_key).bind(id).bind(fingerprint).bind(slot).execute(&mut *tx).await?;
         let request = replays::Request { event_keys: vec![event_key], note: note.to_owned(), ..Default::default() };
         replay = Some(
             replays::create(
@@ -175,7 +175,7 @@ async fn resolve_quarantine(
                 &mut tx,
                 &actor,
                 request,
-                replays::Powers { replaces_version: true, ..Default::default() },
+                replays::Powers { replaces_version: true, slots: vec![slot], ..Default::default() },
             )
             .await?
             .id,

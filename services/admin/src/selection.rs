@@ -3,7 +3,7 @@
 use envelope::{EventKey, SubjectKey};
 use ledger::{
     Transaction,
-    inbox::search::{Field, Periods, Search, Term},
+    search::{Field, History, Periods, Search, Term},
 };
 use uuid::Uuid;
 
@@ -22,6 +22,8 @@ const COLUMNS: &str =
 #[derive(Default)]
 pub(crate) struct Selection {
     pub keys: Vec<EventKey>,
+    /// Those of `keys`, if they are known.
+    pub slots: Vec<Uuid>,
     pub event_id: Option<String>,
     pub object_id: Option<String>,
     pub subject: Option<SubjectKey>,
@@ -58,8 +60,8 @@ impl Selection {
 
     pub async fn count(&self, tx: &mut Transaction) -> Result<i64> {
         const COUNT: &str = "select count(*) ";
-        if !self.keys.is_empty() {
-            return Ok(self.by_key(COUNT, tx).fetch::<(i64,)>(tx).await?[0].0);
+        if !self.slots.is_empty() {
+            return Ok(self.by_slot(COUNT, tx).fetch::<(i64,)>(tx).await?[0].0);
         }
         let (mut search, mut count) = (self.search(tx, self.window, false).await?, 0);
         while let Some(periods) = search.next(tx).await? {
@@ -78,8 +80,8 @@ impl Selection {
         limit: i64,
     ) -> Result<Vec<Event>> {
         const ORDER: (&str, &str) = ("received_at", "event_key");
-        if !self.keys.is_empty() {
-            let mut query = self.by_key(COLUMNS, tx);
+        if !self.slots.is_empty() {
+            let mut query = self.by_slot(COLUMNS, tx);
             query.beyond(ORDER, after, is_newest_first, limit);
             return query.fetch(tx).await;
         }
@@ -114,13 +116,15 @@ impl Selection {
             .or(term(Field::Account, &self.account))
             .or(term(Field::Type, &self.event_type.clone().filter(|glob| !glob.contains('*'))))
             .or(term(Field::Source, &self.source));
-        Ok(Search::new(tx, term.as_slice(), (since.map(At::time), until.map(At::time)), is_newest_first).await?)
+        let keys = ledger::column(&self.keys, |key| Term::key(**key));
+        let terms = if keys.is_empty() { term.as_slice() } else { &keys };
+        Ok(Search::new(tx, History::Inbox, terms, (since.map(At::time), until.map(At::time)), is_newest_first).await?)
     }
 
-    fn by_key(&self, select: &'static str, tx: &Transaction) -> Conditions {
+    fn by_slot(&self, select: &'static str, tx: &Transaction) -> Conditions {
         let mut query = Conditions::new(select, tx.schema());
-        query.0.push(format!("from {}.events e where true", tx.schema()));
-        query.and("event_key = any (?)", Some(self.keys.clone()));
+        query.0.push(format!("from {}.claimed_events e where true", tx.schema()));
+        query.and("slot = any (?)", Some(self.slots.clone()));
         self.restrict(query)
     }
 
@@ -142,6 +146,7 @@ impl Selection {
         query.equals("event_id", self.event_id.as_deref()).equals("object_id", self.object_id.as_deref());
         query.equals("account", self.account.as_deref()).equals("source", self.source.as_deref());
         query.and("subject_key = ?", self.subject).and("event_type like ?", self.event_type.as_deref().map(like));
+        query.and("event_key = any (?)", Some(self.keys.clone()).filter(|keys| !keys.is_empty()));
         query.and("received_at >= ?", self.window.0).and("received_at <= ?", self.window.1);
         query
     }

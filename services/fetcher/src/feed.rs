@@ -119,10 +119,14 @@ impl Feed {
             let (listed, whole): (Vec<_>, Vec<_>) = items.iter().partition(|item| item.redelivery.is_some());
             let ids =
                 search::known_ids(tx, &scope.source, &column(&listed, |item| item.envelope.event_id.as_str())).await?;
-            let keys = inbox::claimed(tx, &Vec::from_iter(whole.iter().filter_map(|item| item.envelope.key()))).await?;
+            let taken = ledger::slot::taken(
+                tx,
+                &Vec::from_iter(whole.iter().filter_map(|item| inbox::slot_of(&item.envelope))),
+            )
+            .await?;
             items.retain(|Item { envelope, redelivery, .. }| match redelivery {
                 Some(_) => !ids.contains(&envelope.event_id),
-                None => envelope.key().is_none_or(|key| !keys.contains(&key)),
+                None => inbox::slot_of(envelope).is_none_or(|slot| !taken.contains(&slot)),
             });
         }
         Ok(())

@@ -14,7 +14,7 @@ use envelope::{Batch, DeliveryId, Envelope, Key, Origin};
 use jiff::Timestamp;
 use ledger::{
     Ledger, Schema, Transaction,
-    inbox::{self, Entry, Verdict, search},
+    inbox::{self, Entry, Verdict},
     manifest::Manifest,
     names::Names,
 };
@@ -69,12 +69,6 @@ impl Claim for Inbox {
 
     async fn prune(&self, ledger: &Ledger) -> Result<bool, ledger::Error> {
         self.shared.retention.prune_inbox(ledger, Timestamp::now()).await
-    }
-
-    async fn catch_up(&self, ledger: &Ledger) -> Result<(), ledger::Error> {
-        let mut tx = ledger.begin().await?;
-        search::sort(&mut tx, Timestamp::now()).await?;
-        tx.commit().await
     }
 
     async fn export(&self, tx: &mut Transaction) -> Result<(), ledger::Error> {

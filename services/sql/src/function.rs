@@ -10,6 +10,8 @@ use effect::{
 use envelope::{Key, KeyBuilder};
 use serde::{Deserialize, Serialize};
 
+use crate::insert::Insert;
+
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Id(Key);
 
@@ -37,7 +39,7 @@ pub(crate) async fn create(tx: &mut Transaction, statement: &str, params: usize)
     );
     let types: Vec<String> =
         names.bind(Vec::from_iter(types.iter().map(|kind| kind.oid()))).fetch_all(&mut **tx).await?;
-    let arguments = Vec::from_iter(types.iter().enumerate().map(|(index, kind)| convert(index, kind))).join(", ");
+    let arguments = Vec::from_iter(types.iter().enumerate().map(|(index, kind)| convert(index, kind)));
 
     // The line break ends a comment at the statement's end.
     let statement = statement.trim_end().trim_end_matches(';');
@@ -53,12 +55,40 @@ pub(crate) async fn create(tx: &mut Transaction, statement: &str, params: usize)
             begin {run} return hooklatch_rows; end
          $hooklatch$;
          create or replace function {function}(params jsonb) returns bigint language sql as $hooklatch$
-            select {function}_typed({arguments})
+            select {function}_typed({})
          $hooklatch$",
-        types.join(", ")
+        types.join(", "),
+        arguments.join(", ")
     );
     tx.execute(sqlx::raw_sql(AssertSqlSafe(definitions))).await?;
+    if let Some(insert) = Insert::of(statement) {
+        tx.execute(sqlx::raw_sql(AssertSqlSafe(for_all(&function, &insert, &arguments)))).await?;
+    }
     Ok(())
+}
+
+/// Defines a function that inserts a list of rows with one statement, and gives true. It changes nothing and gives false
+/// unless each became exactly one row, or if a trigger or rule could tell the difference.
+fn for_all(function: &str, insert: &Insert, arguments: &[String]) -> String {
+    format!(
+        "create or replace function {function}_all(jsonb) returns boolean language plpgsql as $hooklatch$
+            #variable_conflict use_column
+            declare hooklatch_rows bigint;
+            begin
+                perform from pg_class c where oid = '{}'::regclass and relkind = 'r' and not relhasrules and not relrowsecurity
+                    and not exists (select from pg_trigger where tgrelid = c.oid and not tgisinternal);
+                if not found then return false; end if;
+                {}
+                ; get diagnostics hooklatch_rows = row_count;
+                if hooklatch_rows <> jsonb_array_length($1) then raise cardinality_violation; end if;
+                return true;
+            exception when cardinality_violation then
+                return false;
+            end
+         $hooklatch$",
+        insert.table,
+        insert.for_all("(select jsonb_array_elements($1) as params) hooklatch_batch", arguments)
+    )
 }
 
 /// An expression that makes a value of the type `kind` of the list's element.

@@ -109,7 +109,7 @@ impl Claimer {
     ) -> Result<Slice, Error> {
         let applies_in_haste = self.in_claim.is_some() && !is_careful;
         let tx = ledger.begin_with(if applies_in_haste { transactional::LIMITS } else { "" }).await?;
-        let caution = Caution { rules_hash: Some(self.rules_hash), is_hasty: !is_careful };
+        let caution = Caution { rules_hash: Some(self.rules_hash), is_hasty: !is_careful, ..Caution::default() };
         let mut turn = transact_with(tx, commands, &self.runtime.policy, Timestamp::now(), caution).await?;
         if let Some(effect) = &self.in_claim {
             transactional::attempt_new(&self.runtime, &**effect, &mut turn, is_careful).await?;

@@ -1,6 +1,6 @@
 with keys as (
     delete from {schema}.keys
-    where key = any (array(select key from {schema}.keys where kept_since < $1 and filed_at < $1 limit $2 for update skip locked))
+    where slot = any (array(select slot from {schema}.keys where kept_since < $1 and filed_at < $1 limit $2 for update skip locked))
     returning 1
 ), resources as (
     delete from {schema}.resources

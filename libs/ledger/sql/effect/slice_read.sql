@@ -19,13 +19,14 @@
 ) as work,
 (
     select json_agg(json_build_object(
-        'key', k.key, 'is_finished', k.filed_at is not null,
-        'is_fresh', k.filed_at is null or k.filed_at = any (array(select filed_at from {schema}.keys same where same.key = k.key for update)),
+        'slot', k.slot, 'is_finished', k.filed_at is not null,
+        'is_fresh', k.filed_at is null or k.filed_at = any (array(select filed_at from {schema}.keys same where same.slot = k.slot for update)),
         'row', (
             select h from {schema}.history h
-            where h.filed_at = k.filed_at and (h.effect_key = k.key or (h.event_key = k.key and outcome is not null))
+            where h.filed_at = k.filed_at
+                and ({schema}.is_slot_of(k.slot, effect_key) or ({schema}.is_slot_of(k.slot, event_key) and outcome is not null))
             limit 1
         )
     ))
-    from (select * from {schema}.keys where key = any ($1 || $3) order by key) k
+    from (select * from {schema}.keys where slot = any ($3) order by slot) k
 ) as keys

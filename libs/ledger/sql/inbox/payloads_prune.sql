@@ -3,7 +3,7 @@
 with wanted as (
     select delivery_id from {schema}.quarantine where closed_at is null
     union all
-    select (select coalesce(accepted_id, delivery_id) from {schema}.events e where e.event_key = q.event_key)
+    select (select coalesce(accepted_id, delivery_id) from {schema}.claimed_events where slot = {schema}.slot(q.event_id, q.event_key))
     from {schema}.quarantine q
     where q.closed_at is null
 ), expired as (

@@ -6,7 +6,7 @@ with taken as (
     from taken
     left join unnest($3, $4) as about (event_key, subject_key) using (event_key)
 ), keys as (
-    insert into {schema}.keys (key, filed_at) select event_key, filed_at from old
+    insert into {schema}.keys (slot, filed_at) select {schema}.slot(event_id, event_key), filed_at from old
 )
 insert into {schema}.history (
     filed_at, event_key, source, event_id, subject_key, fingerprint, claimed_at, outcome, actions, receipt_reason, receipt_reason_data

@@ -6,8 +6,8 @@ use envelope::{EffectKey, EventKey, ResourceKey, SubjectKey};
 use jiff::Timestamp;
 use machine::{Answer, Command, Policy, Reason, Status};
 
-use super::{Turn, transact, write::to_json};
-use crate::{Error, Transaction, column};
+use super::{Caution, Turn, transact_with, write::to_json};
+use crate::{Error, Transaction, column, slot};
 
 /// What the ledger had about the person.
 #[derive(Default)]
@@ -20,26 +20,29 @@ pub struct Found {
     pub destination_ids: Vec<String>,
 }
 
-/// `events` are those of the person that the inbox still has. The caller commits the turn.
+/// `events` are those of the person that the inbox still has, each with its ID. The caller commits the turn.
 pub async fn erase<'p>(
     mut tx: Transaction,
     subject: SubjectKey,
-    events: &[EventKey],
+    events: &[(EventKey, String)],
     policy: &'p Policy,
     now: Timestamp,
 ) -> Result<(Turn<'p>, Found), Error> {
-    let find =
-        tx.query_as::<(EffectKey, EventKey, Option<ResourceKey>)>(include_str!("../../sql/effect/subject_find.sql"));
-    let actions = find.bind(subject).bind(events).fetch_all(&mut *tx).await?;
+    let find = tx.query_as::<(EffectKey, EventKey, String, Option<ResourceKey>)>(include_str!(
+        "../../sql/effect/subject_find.sql"
+    ));
+    let actions = find.bind(subject).bind(column(events, |(key, id)| slot::of(id, **key))).fetch_all(&mut *tx).await?;
     let noted = tx.query_scalar("select resource from {schema}.subjects where subject_key = $1");
     let mut resources = BTreeSet::<ResourceKey>::from_iter(noted.bind(subject).fetch_all(&mut *tx).await?);
-    resources.extend(actions.iter().filter_map(|action| action.2));
+    resources.extend(actions.iter().filter_map(|action| action.3));
 
     let keys = column(&actions, |action| action.0);
     let commands = keys.iter().copied().map(Command::Erase).chain(resources.iter().copied().map(Command::EraseValues));
-    let mut turn = transact(tx, commands.collect(), policy, now).await?;
+    let event_ids = &column(&actions, |action| (action.0, action.2.as_str().into()));
+    let mut turn =
+        transact_with(tx, commands.collect(), policy, now, Caution { event_ids, ..Caution::default() }).await?;
     let scrub = turn.tx.query(include_str!("../../sql/effect/subject_scrub.sql")).bind(subject);
-    let scrub = scrub.bind([events, &column(&actions, |action| action.1)].concat()).bind(&keys);
+    let scrub = scrub.bind([column(events, |event| event.0), column(&actions, |action| action.1)].concat()).bind(&keys);
     scrub.bind(Reason::Erased.to_string()).bind(to_json(&Reason::Erased)).execute(&mut *turn.tx).await?;
 
     let is_running =

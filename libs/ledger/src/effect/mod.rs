@@ -5,6 +5,7 @@ pub mod pauses;
 pub mod queue;
 mod read;
 pub mod requests;
+pub mod search;
 mod transact;
 mod write;
 

@@ -84,12 +84,12 @@ pub async fn envelope(tx: &mut Transaction, key: EffectKey) -> Result<Option<Env
 }
 
 /// The copy that any unfinished action of the event keeps.
-pub async fn envelope_of_event(tx: &mut Transaction, event: EventKey) -> Result<Option<Envelope>, Error> {
+pub async fn envelope_of_event(tx: &mut Transaction, event: EventKey, id: &str) -> Result<Option<Envelope>, Error> {
     let query = tx.query_scalar(
         "select effect_key from {schema}.work
-         where effect_key = any ((select actions from {schema}.receipts where event_key = $1)::uuid[]) and event_key = $1",
+         where effect_key = any ((select actions from {schema}.receipts where event_slot = $2)::uuid[]) and event_key = $1",
     );
-    match query.bind(event).fetch_optional(&mut **tx).await? {
+    match query.bind(event).bind(crate::slot::of(id, *event)).fetch_optional(&mut **tx).await? {
         Some(key) => envelope(tx, key).await,
         None => Ok(None),
     }

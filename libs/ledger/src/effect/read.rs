@@ -11,13 +11,26 @@ use machine::{
 use serde::{Deserialize, de::DeserializeOwned};
 use sqlx::{Row, postgres::PgRow};
 
-use crate::{Error, Statement, Transaction, erasures::Tombstones, manifest};
+use super::search;
+use crate::{Error, Statement, Transaction, column, erasures::Tombstones, manifest, slot};
 
 /// Where the ledger has the things of a slice, which is what the writer needs in order to move them.
 #[derive(Default)]
 pub(crate) struct Stored {
-    /// Those in `keys`, each with whether it points into the history.
-    pub keys: HashMap<Key, bool>,
+    pub keys: HashMap<Key, StoredKey>,
+}
+
+impl Stored {
+    pub fn is_work(&self, key: EffectKey) -> bool {
+        self.keys.get(&key).is_some_and(|key| !key.is_finished)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct StoredKey {
+    pub slot: Key,
+    /// Whether it points into the history.
+    pub is_finished: bool,
 }
 
 pub(super) async fn slice(
@@ -25,16 +38,29 @@ pub(super) async fn slice(
     mut needs: Needs,
     rules_hash: Option<Key>,
 ) -> Result<(Slice, Stored), Error> {
-    // Each round keeps its locks, so a second finds everything fresh, or adds the actions that receipts list.
+    // Each round keeps its locks, so a second finds everything fresh, or adds what the first has shown to be needed.
     for _ in 0..8 {
         let row = statement(&needs).fetch(tx).await?;
         manifest::check(tx, &row, rules_hash).await?;
         let (slice, stored, is_fresh) = assemble(&row, &needs)?;
-        if !slice.find_more_needs(&mut needs) && is_fresh {
+        let imported: Vec<EffectKey> = row.try_get("imported")?;
+        needs.unlikely_actions.retain(|key| !imported.contains(key));
+        needs.actions.extend(&imported);
+        if slice.find_more_needs(&mut needs) || !is_fresh || !imported.is_empty() {
+            continue;
+        }
+        let is_lost = |key: &&EffectKey| !stored.keys.contains_key(key) && !needs.event_ids.contains_key(key);
+        let found = search::event_ids(tx, &Vec::from_iter(needs.actions.iter().filter(is_lost).copied())).await?;
+        if found.is_empty() {
             return Ok((slice, stored));
         }
+        needs.event_ids.extend(found.into_iter().map(|(key, id)| (*key, id.into())));
     }
     Err(Error::Race)
+}
+
+fn slot_in(needs: &Needs, key: Key) -> Option<Key> {
+    needs.event_ids.get(&key).map(|id| slot::of(id, key))
 }
 
 fn has_records(needs: &Needs) -> bool {
@@ -46,11 +72,15 @@ fn statement(needs: &Needs) -> Statement {
     manifest::select(&mut read);
     read.select(include_str!("../../sql/effect/is_paused.sql"));
     Tombstones::select(&mut read, &needs.subjects);
-    read.select("array(select key from {schema}.keys where key = any ($1)) as claimed").bind(&needs.claims);
+    read.select(include_str!("../../sql/effect/claims_read.sql"));
+    read.bind(column(&needs.claims, |event| slot_in(needs, **event))).bind(&needs.unlikely_actions);
     if has_records(needs) {
         read.with(include_str!("../../sql/effect/slice_lock.sql"))
             .select(include_str!("../../sql/effect/slice_read.sql"));
-        read.bind(&needs.actions).bind(&needs.resources).bind(&needs.receipts);
+        // An action's key may be a business key, or one that is made from its event's ID.
+        let of_actions = needs.actions.iter().flat_map(|key| [Some(**key), slot_in(needs, **key)]);
+        let slots = of_actions.chain(needs.receipts.iter().map(|event| slot_in(needs, **event))).flatten();
+        read.bind(&needs.actions).bind(&needs.resources).bind(Vec::from_iter(slots));
     }
     if !needs.replays.is_empty() {
         read.select(include_str!("../../sql/effect/replays_read.sql"));
@@ -64,7 +94,8 @@ fn assemble(row: &PgRow, needs: &Needs) -> Result<(Slice, Stored, bool), Error> 
     let (mut slice, mut stored, mut is_fresh) = (Slice::default(), Stored::default(), true);
     slice.is_paused = row.try_get("is_paused")?;
     slice.tombstones = Tombstones::from_row(row)?.0;
-    slice.claimed.extend(row.try_get::<Vec<EventKey>, _>("claimed")?);
+    let claimed = HashSet::<_>::from_iter(row.try_get::<Vec<Key>, _>("claimed")?.into_iter().map(slot::end));
+    slice.claimed.extend(needs.claims.iter().filter(|event| claimed.contains(&slot::end(***event))));
     if !needs.replays.is_empty() {
         slice.replayed.extend(list::<(ReplayId, EventKey)>(row, "replayed")?);
         for (replay, action, verdict) in list::<(ReplayId, EffectKey, Verdict)>(row, "verdicts")? {
@@ -81,14 +112,22 @@ fn assemble(row: &PgRow, needs: &Needs) -> Result<(Slice, Stored, bool), Error> 
         slice.resources.insert(locked.key, locked.state);
     }
     for action in list::<Action>(row, "work")? {
-        stored.keys.insert(*action.key(), false);
+        stored.keys.insert(*action.key(), StoredKey { slot: slot::of_action(action.origin()), is_finished: false });
         slice.add(action);
     }
     let events = HashSet::<_>::from_iter(needs.receipts.iter().map(|event| **event));
-    for LockedKey { key, is_finished, is_fresh: is_same, row } in list(row, "keys")? {
+    let asked = events.iter().copied().chain(needs.actions.iter().map(|key| **key));
+    let (asked, mut keys) = (HashMap::<_, _>::from_iter(asked.map(|key| (slot::end(key), key))), list(row, "keys")?);
+    keys.sort_by_key(|key: &LockedKey| key.row.is_none());
+    for LockedKey { slot, is_finished, is_fresh: is_same, row } in keys {
+        let key = asked[&slot::end(slot)];
+        // A key that was imported just as its event came is in both of its slots. The action's counts.
+        if stored.keys.get(&key).is_some_and(|known| known.slot != slot) {
+            continue;
+        }
         // An unfinished action that was not in `work` has finished while this statement waited for it.
         is_fresh &= is_same && is_finished != stored.keys.contains_key(&key);
-        stored.keys.insert(key, is_finished);
+        stored.keys.insert(key, StoredKey { slot, is_finished });
         match row {
             Some(row) if events.contains(&key) => {
                 slice.receipts.extend(row.receipt().map(|receipt| (key.into(), receipt)))
@@ -116,7 +155,7 @@ struct LockedResource {
 
 #[derive(Deserialize)]
 struct LockedKey {
-    key: Key,
+    slot: Key,
     is_finished: bool,
     is_fresh: bool,
     row: Option<HistoryRow>,

@@ -1,6 +1,6 @@
 //! The one writer: lock and read the slice for a batch of commands, have the machine step through them, store the changes.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use envelope::{Batch, EffectKey, Key};
 use jiff::Timestamp;
@@ -25,11 +25,13 @@ pub struct Turn<'p> {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Caution {
+pub struct Caution<'a> {
     /// The rules that planned the commands. The transaction fails unless they are those on record.
     pub rules_hash: Option<Key>,
     /// Do not look for keys that are unlikely to exist. If one does, the commit fails as a lost race.
     pub is_hasty: bool,
+    /// For actions that the commands name by key, the ID that their event has if they exist. This spares a search.
+    pub event_ids: &'a [(EffectKey, Arc<str>)],
 }
 
 pub async fn transact(
@@ -41,14 +43,15 @@ pub async fn transact(
     transact_with(tx, commands, policy, now, Caution::default()).await
 }
 
-pub async fn transact_with(
+pub async fn transact_with<'p>(
     mut tx: Transaction,
     commands: Vec<Command>,
-    policy: &Policy,
+    policy: &'p Policy,
     now: Timestamp,
-    caution: Caution,
-) -> Result<Turn<'_>, Error> {
+    caution: Caution<'_>,
+) -> Result<Turn<'p>, Error> {
     let mut needs = Needs::default();
+    needs.event_ids.extend(caution.event_ids.iter().map(|(key, id)| (**key, id.clone())));
     commands.iter().for_each(|command| command.add_needs(&mut needs));
     if !caution.is_hasty || !needs.replays.is_empty() {
         needs.actions.append(&mut needs.unlikely_actions);

@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use machine::{Action, Changes, Reason, Receipt, Slice, Text};
 use serde::Serialize;
 
-use super::{Stored, Trace};
-use crate::{Ledger, Statement, Time, column, journal::Counts, statement::Rows};
+use super::{Stored, Trace, search};
+use crate::{Ledger, Statement, Time, column, journal::Counts, slot, statement::Rows};
 
 /// A row of `history`.
 struct Filed<'a> {
@@ -20,6 +20,7 @@ struct Filed<'a> {
 /// A row of `keys`.
 struct Pointer {
     key: Key,
+    slot: Key,
     filed_at: Option<Time>,
     is_kept: bool,
 }
@@ -32,8 +33,10 @@ pub(crate) fn write(write: &mut Statement, ledger: &Ledger, slice: &Slice, store
 
     keys(write, &history, &unfinished, changes, stored, now);
     self::history(write, &history);
+    let filed = history.iter().filter_map(|row| Some((row.action?.origin(), row.at.0)));
+    search::add(write, filed.filter(|(origin, _)| !origin.has_business_key).map(|(origin, at)| (origin.key, at)));
     work(write, &unfinished, changes);
-    let left_work = finished.iter().map(|action| action.key()).filter(|key| stored.keys.get(key) == Some(&false));
+    let left_work = finished.iter().map(|action| action.key()).filter(|key| stored.is_work(*key));
     if let left_work @ [_, ..] = &Vec::from_iter(left_work)[..] {
         write.with(
             "finished as (delete from {schema}.work where effect_key = any ($1)),
@@ -76,30 +79,49 @@ fn keys(
     stored: &Stored,
     now: Timestamp,
 ) {
-    let of_action =
-        |action: &Action, filed_at| Pointer { key: *action.key(), filed_at, is_kept: action.keeps_its_key() };
+    let of_action = |action: &Action, filed_at| Pointer {
+        key: *action.key(),
+        slot: slot::of_action(action.origin()),
+        filed_at,
+        is_kept: action.keeps_its_key(),
+    };
     let mut pointers = Vec::with_capacity(2 * history.len() + work.len());
     for Filed { at, receipt, action } in history {
         pointers.extend(receipt.map(|receipt| Pointer {
             key: *receipt.event.key,
+            slot: slot::of(&receipt.event.id, *receipt.event.key),
             filed_at: Some(*at),
             is_kept: false,
         }));
         pointers.extend(action.map(|action| of_action(action, Some(*at))));
     }
-    let entered_work = work.iter().filter(|action| stored.keys.get(&action.key()) != Some(&false));
-    pointers.extend(entered_work.map(|action| of_action(action, None)));
-    pointers.extend(changes.spent.iter().map(|key| Pointer { key: **key, filed_at: Some(Time(now)), is_kept: true }));
-    pointers.sort_unstable_by_key(|pointer| pointer.key);
+    let is_noted = |pointer: &Pointer| {
+        stored.keys.get(&pointer.key).is_some_and(|old| !old.is_finished && old.slot == pointer.slot)
+    };
+    pointers.extend(work.iter().map(|action| of_action(action, None)).filter(|pointer| !is_noted(pointer)));
+    pointers.extend(changes.spent.iter().map(|key| Pointer {
+        key: **key,
+        slot: **key,
+        filed_at: Some(Time(now)),
+        is_kept: true,
+    }));
+    pointers.sort_unstable_by_key(|pointer| pointer.slot);
+
+    // A key changes its slot if it becomes a business key, or ceases to be one.
+    let old_slot = |pointer: &Pointer| stored.keys.get(&pointer.key).map(|old| old.slot);
+    let left = pointers.iter().filter_map(|pointer| old_slot(pointer).filter(|old| *old != pointer.slot));
+    if let left @ [_, ..] = &Vec::from_iter(left)[..] {
+        write.with("left_slots as (delete from {schema}.keys where slot = any ($1))").bind(left);
+    }
 
     // `kept_since` stays as it is where it can, so that the row changes without a new entry in any index.
-    let moved = "on conflict (key) do update set filed_at = excluded.filed_at,
+    let moved = "on conflict (slot) do update set filed_at = excluded.filed_at,
         kept_since = case when excluded.kept_since is not null then coalesce(stored.kept_since, excluded.kept_since) end";
     let (known, new): (Vec<_>, Vec<_>) =
-        pointers.into_iter().partition(|pointer| stored.keys.contains_key(&pointer.key));
+        pointers.into_iter().partition(|pointer| old_slot(pointer) == Some(pointer.slot));
     for (pointers, on_conflict) in [(new, ""), (known, moved)] {
         (write.rows(&pointers))
-            .column("key", |pointer| pointer.key)
+            .column("slot", |pointer| pointer.slot)
             .column("filed_at", |pointer| pointer.filed_at)
             .column("kept_since", |pointer| pointer.is_kept.then_some(Time(now)))
             .insert_or("keys", on_conflict);

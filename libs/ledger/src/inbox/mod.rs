@@ -82,25 +82,34 @@ fn origin(envelope: &Envelope) -> &'static str {
     }
 }
 
+/// Nothing for a delivery that is no event.
+pub fn slot_of(delivery: &Envelope) -> Option<Key> {
+    delivery.key().map(|key| crate::slot::of(&delivery.event_id, *key))
+}
+
 pub async fn read(tx: &mut Transaction, deliveries: &[&Envelope]) -> Result<Known, Error> {
     let mut read = Statement::default();
     manifest::select(&mut read);
     Tombstones::select(&mut read, &Vec::from_iter(deliveries.iter().filter_map(|delivery| delivery.subject())));
-    read.with("claimed as (select key, filed_at, received_at from {schema}.keys where key = any ($1))");
+    read.with("claimed as (select * from {schema}.keys where slot = any ($1))");
     read.select(include_str!("../../sql/inbox/claims_read.sql"));
-    read.bind(column(deliveries, |delivery| delivery.key())).bind(column(deliveries, |delivery| delivery.delivery()));
+    read.bind(column(deliveries, |delivery| slot_of(delivery)))
+        .bind(column(deliveries, |delivery| delivery.delivery()));
     let row = read.fetch(tx).await?;
     manifest::check(tx, &row, None).await?;
 
     #[derive(Deserialize)]
     struct Found {
-        key: EventKey,
+        slot: Key,
         /// Missing only if someone has deleted the row by hand. The key still counts.
         first: Option<Claimed>,
     }
-    let found = list::<Found>(&row, "claimed")?.into_iter();
+    let found =
+        list::<Found>(&row, "claimed")?.into_iter().map(|Found { slot, first }| (slot, first.unwrap_or_default()));
+    let mut found = HashMap::<_, _>::from_iter(found);
+    let claimed = |delivery: &&Envelope| delivery.key().zip(found.remove(&slot_of(delivery)?));
     Ok(Known {
-        events: found.map(|Found { key, first }| (key, first.unwrap_or_default())).collect(),
+        events: deliveries.iter().filter_map(claimed).collect(),
         recorded: row.try_get::<Vec<DeliveryId>, _>("recorded")?.into_iter().collect(),
         tombstones: Tombstones::from_row(&row)?,
     })
@@ -136,9 +145,9 @@ pub async fn put_back(mut tx: Transaction, event: &Envelope, now: Timestamp) -> 
 }
 
 fn write_events(write: &mut Statement, mut events: Vec<&Entry>, now: Timestamp) {
-    events.sort_by_cached_key(|event| event.delivery.key());
+    events.sort_by_cached_key(|event| slot_of(event.delivery));
     (write.rows(&events))
-        .column("key", |event| event.delivery.key())
+        .column("slot", |event| slot_of(event.delivery))
         .column("filed_at", |_| Time(now))
         .column("received_at", |event| Time(event.delivery.received()))
         .insert_into("keys");
@@ -196,12 +205,6 @@ fn write_later(write: &mut Statement, later: &[&Entry]) {
         .column("reason", |(_, reason)| brief(reason))
         .column("subject_key", |(delivery, _)| delivery.subject())
         .insert_or("quarantine", "on conflict do nothing");
-}
-
-/// Which of these events the inbox has.
-pub async fn claimed(tx: &mut Transaction, events: &[EventKey]) -> Result<HashSet<EventKey>, Error> {
-    let query = tx.query_scalar("select key from {schema}.keys where key = any ($1)");
-    Ok(query.bind(events).fetch_all(&mut **tx).await?.into_iter().collect())
 }
 
 pub async fn open_quarantine(tx: &mut Transaction) -> Result<i64, Error> {

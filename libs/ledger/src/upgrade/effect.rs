@@ -10,9 +10,9 @@ use sqlx::{Executor, types::Json};
 
 use super::{Tell, Upgrade, exists};
 use crate::{
-    Error, Ledger, Statement, Transaction, column,
+    Error, Ledger, Statement, Time, Transaction, column,
     connection::qualify,
-    effect::{Stored, queue, write},
+    effect::{Stored, queue, search, write},
     schema::patiently,
 };
 
@@ -92,8 +92,12 @@ impl Upgrade<'_> {
                     events = tx.query_scalar(asks).bind(first).bind(end).fetch_all(&mut *tx).await?;
                 }
                 let (events, subjects): (Vec<_>, Vec<_>) = subjects(inbox, &events).await?.into_iter().unzip();
-                tx.query(statement).bind(first).bind(end).bind(events).bind(subjects).execute(&mut *tx).await?;
-                tx.commit().await?;
+                let page = tx.query_as::<(EffectKey, Time)>(statement).bind(first).bind(end);
+                let filed = page.bind(events).bind(subjects).fetch_all(&mut *tx).await?;
+                let (mut write, now) = (Statement::default(), Timestamp::now());
+                search::add(&mut write, filed.into_iter().map(|(key, at)| (key, at.0)));
+                crate::search::sort(&mut tx, now).await?;
+                write.commit(tx, now).await?;
             }
         }
         if actions.is_empty() {
@@ -166,8 +170,7 @@ async fn subjects(inbox: Option<&Ledger>, events: &[EventKey]) -> Result<Vec<(Ev
     let Some(inbox) = inbox.filter(|_| !events.is_empty()) else { return Ok(Vec::new()) };
     let mut tx = inbox.begin().await?;
     let query = tx.query_as(
-        "select key, subject_key from unnest($1) as key, lateral (select subject_key from {schema}.events where event_key = key offset 0) e
-         where subject_key is not null",
+        "select event_key, subject_key from {schema}.events where event_key = any ($1) and subject_key is not null",
     );
     Ok(query.bind(events).fetch_all(&mut *tx).await?)
 }

@@ -13,7 +13,7 @@ impl Upgrade<'_> {
             let page = tx.query_scalar::<Option<Json<Vec<_>>>>(include_str!("../../sql/upgrade/events_move.sql"));
             let moved = page.bind(first).bind(end).fetch_one(&mut *tx).await?;
             search::add(&mut write, moved.into_iter().flat_map(|events| events.0));
-            search::sort(&mut tx, now).await?;
+            crate::search::sort(&mut tx, now).await?;
             write.commit(tx, now).await?;
         }
         if pages.is_empty() { Ok(()) } else { self.analyze("analyze {schema}.keys, {schema}.event_history").await }

@@ -67,6 +67,8 @@ impl Command {
             Self::Replay(offer, replay) => {
                 needs.receipts.push(offer.event_key());
                 needs.actions.extend(offer.plans.iter().flat_map(|plan| [plan.key, plan.failure_key]));
+                let id = || offer.event.event_id.as_str().into();
+                needs.event_ids.extend(offer.plans.iter().map(|plan| (*plan.failure_key, id())));
                 if !needs.replays.contains(&replay.id) {
                     needs.replays.push(replay.id);
                 }

@@ -63,6 +63,9 @@ impl Offer {
     }
 
     pub(super) fn add_needs(&self, needs: &mut Needs) {
+        let id = Arc::<str>::from(self.event.event_id.as_str());
+        let keys = self.plans.iter().map(|plan| *plan.key).chain([*self.event_key()]);
+        needs.event_ids.extend(keys.map(|key| (key, id.clone())));
         needs.subjects.extend(self.event.subject());
         let resources = self.plans.iter().filter_map(|plan| plan.work.as_ref().ok()?.resource.as_ref());
         needs.resources.extend(resources.map(|(key, _)| *key));

@@ -1,6 +1,6 @@
 //! The comparisons of a reconciliation. The ledgers may be in different databases, so each goes a page at a time.
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
 
 use envelope::EventKey;
 use ledger::{column, manifest};
@@ -10,7 +10,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::backfills::Fetch;
-use crate::{Admin, Effect, Result, query::At, selection::Selection};
+use crate::{Admin, Effect, Result, events::Event, query::At, selection::Selection};
 
 pub(super) const LIMIT: usize = 10_000;
 const PAGE: i64 = 5000;
@@ -105,12 +105,8 @@ impl Search<'_> {
                 Some(event.occurred_at.map_or(event.received_at, |at| at.min(event.received_at))) >= start
             });
 
-            let mut tx = effect.ledger.begin().await?;
-            let query = tx.query_scalar::<EventKey>("select key from {schema}.keys where key = any ($1)");
-            let seen = HashSet::<_>::from_iter(
-                query.bind(column(&events, |event| event.event_key)).fetch_all(&mut *tx).await?,
-            );
-            for event in events.into_iter().filter(|event| !seen.contains(&event.event_key)) {
+            let seen = ledger::slot::taken(&mut effect.ledger.begin().await?, &column(&events, Event::slot)).await?;
+            for event in events.into_iter().filter(|event| !seen.contains(&event.slot())) {
                 let row = (Some(event.event_key), event.event_id, event.event_type.unwrap_or_default());
                 self.add(Kind::NeverSeen, &source.name, Some(effect), row);
             }

@@ -134,13 +134,13 @@ async fn await_inbox(admin: &Admin) -> Result<()> {
     Err(Error::Unavailable("the inbox is behind; erase again when it has caught up".into()))
 }
 
-/// Gives the person's events. A dry run does the same, and takes it back.
+/// Gives the person's events, with their IDs. A dry run does the same, and takes it back.
 async fn erase_in_inbox(
     admin: &Admin,
     subject: SubjectKey,
     is_dry_run: bool,
     erased: &mut Erased,
-) -> Result<Vec<EventKey>> {
+) -> Result<Vec<(EventKey, String)>> {
     let mut tx = admin.inbox.begin().await?;
     // Before any row is locked, as pruning does, or the two could deadlock.
     let exclusive = payloads::exclude_rewrites(&mut tx).await?;
@@ -154,14 +154,14 @@ async fn erase_in_inbox(
     }
     erased.events = keys.len();
     erased.rows.insert("inbox".into(), [("payloads".into(), payloads), ("quarantine entries".into(), entries)].into());
-    Ok(keys)
+    Ok(events.into_iter().map(|event| (event.event_key, event.event_id)).collect())
 }
 
 /// The ledger is erased at once, whether or not the effect runs. Gives the request that leaves the rest to the effect.
 async fn erase_in_ledger(
     effect: &Effect,
     (scope, id): (&Scope, &str),
-    events: &[EventKey],
+    events: &[(EventKey, String)],
     is_dry_run: bool,
 ) -> Result<(Uuid, Found), ledger::Error> {
     let (tx, policy) = (effect.ledger.begin().await?, Policy::default());

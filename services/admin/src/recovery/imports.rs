@@ -7,7 +7,11 @@ use envelope::EffectKey;
 use jiff::Timestamp;
 use ledger::{
     column,
-    effect::requests::{self, ImportRow, Progress, Request},
+    effect::{
+        Caution,
+        requests::{self, ImportRow, Progress, Request},
+        transact_with,
+    },
     journal,
     manifest::{self, Manifest},
     names::Kind,
@@ -97,6 +101,8 @@ fn scope<'a>(admin: &'a Admin, named: Option<&str>, is_read: impl Fn(&str) -> bo
     }
 }
 
+type KeyAndValue = (EffectKey, Arc<str>);
+
 /// Gives the keys, and how many there are for each row: one for each version of the rule.
 fn keys(
     admin: &Admin,
@@ -104,7 +110,7 @@ fn keys(
     manifest: &Manifest,
     rule: &str,
     import: &Import,
-) -> Result<(Vec<EffectKey>, u64)> {
+) -> Result<(Vec<KeyAndValue>, u64)> {
     let entries = Vec::from_iter(manifest.names.iter().filter(|entry| entry.kind == Kind::Rule && entry.name == rule));
     let Some(first) = entries.first() else {
         return Err(Error::NotFound(format!("{} has no migrated rule {rule:?}", import.effect)));
@@ -136,7 +142,8 @@ fn keys(
         keys.extend(
             entries
                 .iter()
-                .map(|entry| scope.effect_key(&account, &effect.name.key, (&entry.key, entry.version), &value, "")),
+                .map(|entry| scope.effect_key(&account, &effect.name.key, (&entry.key, entry.version), &value, ""))
+                .map(|key| (key, value.as_str().into())),
         );
     }
     Ok((keys, entries.len() as u64))
@@ -146,7 +153,7 @@ fn keys(
 /// an actor and a note, it is a dry run.
 async fn spend(
     effect: &Effect,
-    keys: &[EffectKey],
+    keys: &[KeyAndValue],
     per_row: u64,
     decision: Option<(&str, &str)>,
 ) -> Result<u64, ledger::Error> {
@@ -154,9 +161,11 @@ async fn spend(
     effect.ledger.add_partitions(now).await?;
     let (mut tx, mut added) = (effect.ledger.begin().await?, 0);
     for keys in keys.chunks(SLICE) {
+        // For a rule without `once_per`, the value is an event's ID.
+        let (commands, caution) =
+            (column(keys, |(key, _)| Command::Import(*key)), Caution { event_ids: keys, ..Caution::default() });
         let answers;
-        (answers, tx) =
-            ledger::transact(tx, column(keys, |key| Command::Import(*key)), &policy, now).await?.store().await?;
+        (answers, tx) = transact_with(tx, commands, &policy, now, caution).await?.store().await?;
         added += answers.iter().filter(|answer| answer.is_ok()).count() as u64;
     }
     if let Some((actor, note)) = decision {

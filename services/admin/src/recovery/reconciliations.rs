@@ -142,7 +142,9 @@ async fn repair(
         match kind {
             Kind::NeverArrived => _ = to_fetch.entry((source, false)).or_default(),
             Kind::EntitlementDiffers => to_fetch.entry((source, true)).or_default().push(id),
-            Kind::NeverSeen => to_replay.entry(effect).or_default().extend(event_key),
+            Kind::NeverSeen => {
+                to_replay.entry(effect).or_default().extend(event_key.map(|key| (key, ledger::slot::of(&id, *key))))
+            }
             Kind::Unfinished => {}
         }
     }
@@ -154,14 +156,19 @@ async fn repair(
             New { source, actor: &actor, window, objects, only_ids, named_effects: Vec::new(), reconciliation: None };
         repair.backfills.push(new.store(&mut tx).await?);
     }
-    for (effect, event_keys) in to_replay {
+    for (effect, events) in to_replay {
+        let (event_keys, slots) = events.into_iter().unzip();
         let request = replays::Request {
             effects: Vec::from_iter(effect),
             event_keys,
             note: note.to_owned(),
             ..Default::default()
         };
-        repair.replays.push(replays::create(&admin, &mut tx, &actor, request, Default::default()).await?.id);
+        repair.replays.push(
+            replays::create(&admin, &mut tx, &actor, request, replays::Powers { slots, ..Default::default() })
+                .await?
+                .id,
+        );
     }
     journal::add_decision(&mut tx, &actor, "repair", &[id], note).await?;
     tx.commit().await?;

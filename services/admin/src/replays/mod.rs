@@ -42,7 +42,7 @@ pub struct Request {
     pub note: String,
 }
 
-/// What only a decision on an action or a quarantine entry can ask of a replay.
+/// What only admin itself can ask of a replay.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Powers {
     pub replaces_version: bool,
@@ -51,6 +51,9 @@ pub(crate) struct Powers {
     #[serde(default)]
     pub redo_versions: Vec<u32>,
     pub only: Vec<EffectKey>,
+    /// The slots of the request's `event_keys`. Without them, the events have to be searched for.
+    #[serde(default)]
+    pub slots: Vec<Uuid>,
     #[serde(skip)]
     pub decision: Option<DecisionId>,
 }
@@ -109,8 +112,12 @@ pub(crate) fn router() -> OpenApiRouter<Arc<Admin>> {
 }
 
 impl Request {
-    fn selection(&self, admin: &Admin) -> Result<Selection> {
-        Ok(Selection { keys: self.event_keys.clone(), ..Selection::of(admin, &self.filter)? })
+    fn selection(&self, admin: &Admin, powers: &Powers) -> Result<Selection> {
+        Ok(Selection {
+            keys: self.event_keys.clone(),
+            slots: powers.slots.clone(),
+            ..Selection::of(admin, &self.filter)?
+        })
     }
 }
 
@@ -127,7 +134,7 @@ pub(crate) async fn create(
     for time in [&mut request.filter.since, &mut request.filter.until].into_iter().flatten() {
         *time = At::parse(time)?.time().min(now).to_string();
     }
-    let (total, decision) = (request.selection(admin)?.count(tx).await?, powers.decision);
+    let (total, decision) = (request.selection(admin, &powers)?.count(tx).await?, powers.decision);
     let progress = Progress { total, place: runner::Place::new(powers), ..Progress::default() };
 
     let insert = tx.query("insert into {schema}.replays values ($1, $2, null, 'running', $3, $4, $5, $2, $6)");
@@ -160,7 +167,7 @@ pub(crate) async fn ensure_event(
     admin: &Admin,
     effect: &mut Transaction,
     action: EffectKey,
-    event: EventKey,
+    event_slot: Uuid,
 ) -> Result<bool> {
     if let Some(envelope) = queue::envelope(effect, action).await? {
         let put_back = || async { inbox::put_back(admin.inbox.begin().await?, &envelope, Timestamp::now()).await };
@@ -168,8 +175,8 @@ pub(crate) async fn ensure_event(
     }
     let mut tx = admin.inbox.begin().await?;
     let version =
-        tx.query_scalar("select coalesce(accepted_id, delivery_id) from {schema}.events where event_key = $1");
-    let Some(delivery) = version.bind(event).fetch_optional(&mut *tx).await? else { return Ok(false) };
+        tx.query_scalar("select coalesce(accepted_id, delivery_id) from {schema}.claimed_events where slot = $1");
+    let Some(delivery) = version.bind(event_slot).fetch_optional(&mut *tx).await? else { return Ok(false) };
     Ok(inbox::payloads::exists(&mut tx, delivery).await?)
 }
 

@@ -161,7 +161,7 @@ async fn send_page(
     effects: &[&Effect],
 ) -> Result<Option<Page>> {
     let (request, place) = (&replay.request, &replay.progress.place);
-    let events = request.selection(admin)?.oldest(inbox, place.after, PAGE).await?;
+    let events = request.selection(admin, &place.powers)?.oldest(inbox, place.after, PAGE).await?;
     let Some(first) = events.first() else { return Ok(None) };
 
     let bytes = |id: &Uuid| id.as_bytes().to_vec().into();
@@ -215,7 +215,10 @@ async fn find_envelope(
 ) -> Result<Option<Envelope>> {
     let mut envelope = payloads.get(inbox, event.payload_id).await?;
     for effect in effects.iter().take(if envelope.is_none() { usize::MAX } else { 0 }) {
-        envelope = envelope.or(queue::envelope_of_event(&mut effect.ledger.begin().await?, event.event_key).await?);
+        envelope =
+            envelope
+                .or(queue::envelope_of_event(&mut effect.ledger.begin().await?, event.event_key, &event.event_id)
+                    .await?);
     }
     Ok(envelope)
 }

@@ -111,3 +111,40 @@ async fn a_batch_of_slow_statements_that_are_each_in_time_gets_through() {
     assert_eq!(rig.sql("select count(*), count(distinct id) from log").await, ["40|40"]);
     assert_eq!(rig.sql("select distinct state, attempts from @db.actions").await, ["done|1"]);
 }
+
+#[tokio::test]
+async fn a_batch_of_inserts_goes_at_once_unless_that_could_change_the_result() {
+    let count = "create function tally() returns trigger language plpgsql as
+            $$ begin update public.seen set rows_then = (select count(*) from public.seen) where id = new.id; return new; end $$;
+        create trigger count after insert on seen for each row execute function tally()";
+    let upsert = "insert into public.seen as s (id) values ($1) on conflict (id) do update set times = s.times + 1";
+    let if_new = "insert into public.seen (id) values ($1) on conflict do nothing";
+    // Rows that one statement has written have the same `cmin`.
+    let cases = [
+        ("", upsert, ["a", "b", "c"], "1|{1,1,1}|{0,0,0}", "3"),
+        ("", upsert, ["a", "b", "a"], "2|{2,1}|{0,0}", "3"),
+        ("", if_new, ["a", "b", "a"], "2|{1,1}|{0,0}", "2"),
+        (count, upsert, ["a", "b", "c"], "3|{1,1,1}|{1,2,3}", "3"),
+    ];
+    for (trigger, statement, ids, rows, done) in cases {
+        let rig = Rig::unconfigured().await;
+        rig.sql(&format!(
+            "create table seen (id text primary key, times int default 1, rows_then int default 0); {trigger}"
+        ))
+        .await;
+        rig.migrate(&[BILLING, &rule(statement, "'event.object_id'")]).await;
+        let ingress = rig.serve("ingress").await;
+        // They wait as actions, so that they are sure to be attempted together.
+        let _db = rig.serve("effect db").await;
+        rig.sql("insert into @db.pauses (kind, reason) values ('operator', 'test')").await;
+        for (number, id) in (1..).zip(ids) {
+            ingress.deliver(invoice_paid(&format!("evt_{number}"), id)).await;
+        }
+        rig.await_sql("select count(*) from @db.actions", &["3"]).await;
+        rig.sql("delete from @db.pauses").await;
+        rig.await_sql("select count(*) from @db.actions where state = 'done' or attempts > 0", &["3"]).await;
+        let seen = "select count(distinct (xmin::text, cmin::text)), array_agg(times order by id), array_agg(rows_then order by rows_then) from seen";
+        assert_eq!(rig.sql(seen).await, [rows], "{statement} {ids:?}");
+        assert_eq!(rig.sql("select count(*) from @db.actions where state = 'done'").await, [done]);
+    }
+}

@@ -128,11 +128,8 @@ async fn case_65_after_400_days_no_table_is_larger_and_pruning_costs_no_more() {
     );
     let rows = |line: &String| line.rsplit('|').next().unwrap().parse::<u64>().unwrap();
     let grown = early.iter().zip(late).filter(|(early, late)| rows(late) > rows(early) * 3 / 2 + 4);
-    // A business key is kept for good unless `keys_expire` is set, and `new_terms` is emptied at 2,000 rows.
-    assert_eq!(
-        Vec::from_iter(grown.map(|(_, late)| late.split('|').next().unwrap())),
-        ["hooklatch_effect_mail.keys", "hooklatch_inbox.new_terms"]
-    );
+    // A business key is kept for good unless `keys_expire` is set.
+    assert_eq!(Vec::from_iter(grown.map(|(_, late)| late.split('|').next().unwrap())), ["hooklatch_effect_mail.keys"]);
     assert_eq!(rig.sql("select count(*) from @mail.keys where kept_since is not null").await, ["290"]);
 }
 

@@ -79,9 +79,10 @@ async fn claims_attempts_decisions_replays_and_erasure_use_indexes() {
         }
         testkit::until(async || rig.subjects().await, |subjects| subjects.len() == 9).await;
         rig.succeed("replay --event evt_new_1 --yes").await;
-        // The action of evt_10.
-        let dead = rig.sql("select md5('action10')::uuid").await.remove(0);
-        rig.succeed(&format!("resolve dismiss {dead}")).await;
+        // The actions of evt_10, which is dead, and of evt_11, which is done.
+        for key in rig.sql("select md5('action' || n)::uuid from generate_series(10, 11) n").await {
+            rig.succeed(&format!("resolve assign {key} --owner grace")).await;
+        }
         rig.succeed("erase --subject cus_1 --yes").await;
         all.stop().await;
     });

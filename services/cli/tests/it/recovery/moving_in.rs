@@ -103,3 +103,18 @@ async fn case_63_an_action_that_waits_does_not_run_once_its_key_is_imported() {
     assert_eq!(rig.subjects().await, ["Receipt in_2"]);
     assert_contains(&rig.states("mail").await[0], &["evt_1|done|its key was imported"]);
 }
+
+#[tokio::test]
+async fn the_ids_of_events_can_be_imported_for_a_rule_without_once_per() {
+    let receiver = testkit::StandIn::accepting().await;
+    let rig = Rig::new(&[&admin(), BILLING, &forward(&receiver.url, "deduplicates = false")]).await;
+    let all = rig.serve("all").await;
+    rig.in_turn(&all, "app", &[&invoice_paid("evt_before", "in_1")]).await;
+    fs::write(rig.folder.path().join("seen.csv"), "id\nevt_before\nevt_elsewhere\n").unwrap();
+    assert_eq!(rig.ask("import seen.csv --effect app --rule all --column id").await, json!({ "added": 1, "known": 1 }));
+    rig.in_turn(&all, "app", &[&invoice_paid("evt_elsewhere", "in_2"), &invoice_paid("evt_new", "in_3")]).await;
+    assert_eq!(
+        Vec::from_iter(receiver.requests().iter().map(|request| request.json()["id"].take())),
+        ["evt_before", "evt_new"]
+    );
+}
