@@ -149,7 +149,7 @@ def test_production_installs_upgrades_and_rolls_back(namespace, node, servers, m
     access = node.url("effect-access", 8082) + "/v1/entitlements/billing/cus_1"
     assert http(access, headers={"Authorization": "Bearer " + "b" * 32})[0] == 200
     assert "contacts" in run(HOOKLATCH, "status", env=node.processes["hooklatch-admin"].env).stdout
-    assert "must be owner" in postgres.sql("drop table hooklatch_inbox.events cascade;", app, check=False)
+    assert "must be owner" in postgres.sql("drop table hooklatch_inbox.keys cascade;", app, check=False)
 
     # A change that the migration refuses never reaches the pods.
     upgrade, before = ["upgrade", "hooklatch", CHART, sample("production"), *WAIT], len(node.history)
