@@ -165,12 +165,14 @@ create table {schema}.requests (
     created_at timestamptz not null default now(),
     due_at timestamptz not null default now(),
     is_dry_run boolean not null,
-    is_erasure boolean not null,
+    -- Whom it erases, unless it is an import or a dry run.
+    subject_key uuid,
     -- Null once it has been carried out, as it can name a person.
     request json,
     result json,
     failure text
 );
+create index requests_open on {schema}.requests (id) where request is not null;
 
 -- Two events of one replay can each have a verdict on one action: one closes it, and the other takes its key.
 alter table {schema}.replay_actions

@@ -97,7 +97,8 @@ impl Definition {
                 format_args!("add one under [[effects.{}.rules]]", name.name),
             );
         }
-        let rules: Vec<_> = rules.into_iter().collect::<Option<_>>()?;
+        let mut rules: Vec<_> = rules.into_iter().collect::<Option<_>>()?;
+        Rule::note_business_keys(&mut rules);
         names.entries.extend(merged(rules.iter().map(Rule::entry)));
 
         let is_readable =

@@ -63,13 +63,13 @@ impl<E: Effect> Plan for Planner<E> {
             match planned {
                 Ok(planned) => plans.extend(planned.into_iter().filter(|plan| {
                     let has_resource = plan.work.as_ref().is_ok_and(|work| work.resource.is_some());
-                    envelope.reach() == Reach::All || reaches(plan.has_business_key && !names_event(), has_resource)
+                    envelope.reach() == Reach::All || reaches(plan.once_per.is_some() && !names_event(), has_resource)
                 })),
                 Err(_) if !reaches(rule.once_per.is_some(), E::ORDERS || rule.order.resource.is_some()) => {}
                 Err(reason) => {
                     let (key, item) = (self.failure_key(envelope, rule), String::new());
                     let (rule, work) = (rule.identity(), Err(reason.into()));
-                    plans.push(machine::Plan { key, failure_key: key, rule, item, has_business_key: false, work });
+                    plans.push(machine::Plan { key, failure_key: key, rule, item, once_per: None, has_business_key: false, work });
                 }
             }
         }
@@ -142,7 +142,8 @@ impl<E: Effect> Planner<E> {
             failure_key: if is_replayed { self.failure_key(event.envelope, rule) } else { EffectKey::default() },
             rule: rule.identity(),
             item: action.item,
-            has_business_key: once_per != event.id,
+            once_per: (once_per != event.id).then(|| once_per.into()),
+            has_business_key: once_per != event.id || rule.has_business_keys,
             work: Ok(Work { input: input.into(), resource: resource.transpose()?, not_before, hold_after }),
         })
     }

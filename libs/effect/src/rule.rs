@@ -1,6 +1,6 @@
 //! The keys that a rule has in every effect.
 
-use std::{num::NonZeroU32, sync::Arc, time::Duration};
+use std::{collections::HashSet, num::NonZeroU32, sync::Arc, time::Duration};
 
 use config::{Name, Named, Section};
 use envelope::KeyBuilder;
@@ -17,6 +17,9 @@ pub struct Rule<Own> {
     pub(crate) source: Arc<Source>,
     pub(crate) matcher: Matcher,
     pub(crate) once_per: Option<Expression>,
+    /// Whether it, or a rule that shares its name, happens once per something other than the event's ID. All of its keys
+    /// are then stored alike, so that two events with one key meet in the index even when they are claimed at once.
+    pub(crate) has_business_keys: bool,
     pub(crate) order: Order,
     pub(crate) not_before: Option<Expression>,
     pub(crate) max_age: Option<Duration>,
@@ -42,6 +45,7 @@ impl<Own> Rule<Own> {
             source,
             matcher: Matcher::of_types(types),
             once_per: None,
+            has_business_keys: false,
             order: Order::default(),
             not_before: None,
             max_age: None,
@@ -80,6 +84,7 @@ impl<Own> Rule<Own> {
             name,
             version: section.optional("version").map_or(1, NonZeroU32::get),
             once_per,
+            has_business_keys: false,
             order,
             not_before: Expression::optional(section, "not_before"),
             max_age: section.optional("max_age"),
@@ -88,6 +93,12 @@ impl<Own> Rule<Own> {
             matcher: matcher?,
             own: own?,
         })
+    }
+
+    pub(crate) fn note_business_keys(rules: &mut [Self]) {
+        let has_own = |rule: &&Self| rule.once_per.as_ref().is_some_and(|key| key.normalized() != "event.id");
+        let names = HashSet::<_>::from_iter(rules.iter().filter(has_own).map(|rule| rule.name.key.clone()));
+        rules.iter_mut().for_each(|rule| rule.has_business_keys = names.contains(&rule.name.key));
     }
 
     pub(crate) fn identity(&self) -> machine::Rule {

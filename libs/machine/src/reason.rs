@@ -63,6 +63,8 @@ pub enum Reason {
     QuietPeriod,
     #[strum(to_string = "written; it will be written again, as an earlier write that gave no answer may land late")]
     WriteAgain,
+    #[strum(to_string = "waiting for the effect to finish erasing what this person did earlier")]
+    AwaitsErasure,
 
     // Why an action is held.
     #[strum(to_string = "the event is older than `max_age`")]

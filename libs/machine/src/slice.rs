@@ -47,6 +47,8 @@ pub struct Slice {
     pub spent: HashSet<EffectKey>,
     pub resources: HashMap<ResourceKey, Resource>,
     pub tombstones: HashMap<SubjectKey, Timestamp>,
+    /// Those whom the effect has yet to erase at its destination. That would also remove what they have done since.
+    pub being_erased: HashSet<SubjectKey>,
     pub replayed: HashSet<(ReplayId, EventKey)>,
     /// The verdict that counts most, of those that a replay has given an action.
     pub verdicts: HashMap<(ReplayId, EffectKey), Verdict>,

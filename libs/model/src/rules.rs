@@ -106,7 +106,8 @@ impl Rules {
                 true => (failure_key, String::new(), Err("a field is missing".into())),
                 false => (self.key(job), job.2.to_string(), Ok(work(received))),
             };
-            Plan { key, failure_key, rule, item, has_business_key: job.0 == "receipt" && work.is_ok(), work }
+            let has_business_key = job.0 == "receipt" && work.is_ok();
+            Plan { key, failure_key, rule, item, once_per: None, has_business_key, work }
         };
         Offer { event: Arc::new(received.envelope()), plans: jobs.into_iter().map(plan).collect(), start: None }
     }

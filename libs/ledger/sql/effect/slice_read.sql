@@ -20,7 +20,7 @@
 (
     select json_agg(json_build_object(
         'slot', k.slot, 'is_finished', k.filed_at is not null,
-        'is_fresh', k.filed_at is null or k.filed_at = any (array(select filed_at from {schema}.keys same where same.slot = k.slot for update)),
+        'is_fresh', k.filed_at is null or (k.filed_at = any (array(select filed_at from {schema}.keys same where same.slot = k.slot for update))) is true,
         'row', (
             select h from {schema}.history h
             where h.filed_at = k.filed_at

@@ -18,6 +18,8 @@ use crate::{Error, Statement, Transaction, column, erasures::Tombstones, manifes
 #[derive(Default)]
 pub(crate) struct Stored {
     pub keys: HashMap<Key, StoredKey>,
+    /// Keys that were imported just as their event was claimed, and so are in their own slot as well as in their action's.
+    pub imported_too: HashSet<Key>,
 }
 
 impl Stored {
@@ -93,6 +95,7 @@ fn statement(needs: &Needs) -> Statement {
 fn assemble(row: &PgRow, needs: &Needs) -> Result<(Slice, Stored, bool), Error> {
     let (mut slice, mut stored, mut is_fresh) = (Slice::default(), Stored::default(), true);
     slice.is_paused = row.try_get("is_paused")?;
+    slice.being_erased.extend(row.try_get::<Vec<SubjectKey>, _>("being_erased")?);
     slice.tombstones = Tombstones::from_row(row)?.0;
     let claimed = HashSet::<_>::from_iter(row.try_get::<Vec<Key>, _>("claimed")?.into_iter().map(slot::end));
     slice.claimed.extend(needs.claims.iter().filter(|event| claimed.contains(&slot::end(***event))));
@@ -121,8 +124,9 @@ fn assemble(row: &PgRow, needs: &Needs) -> Result<(Slice, Stored, bool), Error> 
     keys.sort_by_key(|key: &LockedKey| key.row.is_none());
     for LockedKey { slot, is_finished, is_fresh: is_same, row } in keys {
         let key = asked[&slot::end(slot)];
-        // A key that was imported just as its event came is in both of its slots. The action's counts.
         if stored.keys.get(&key).is_some_and(|known| known.slot != slot) {
+            stored.imported_too.insert(key);
+            slice.spent.insert(key.into());
             continue;
         }
         // An unfinished action that was not in `work` has finished while this statement waited for it.

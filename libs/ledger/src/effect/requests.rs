@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use envelope::ResourceKey;
+use envelope::{ResourceKey, SubjectKey};
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
 use uuid::Uuid;
@@ -36,6 +36,7 @@ pub struct Erasure {
     pub resources: Vec<ResourceKey>,
     /// What the destination called the results of the person's actions, as far back as the history goes.
     pub destination_ids: Vec<String>,
+    subject: SubjectKey,
 }
 
 impl Erasure {
@@ -46,6 +47,7 @@ impl Erasure {
             id: id.to_owned(),
             resources: found.resources.clone(),
             destination_ids: found.destination_ids.clone(),
+            subject: scope.subject_key(id),
         }
     }
 }
@@ -70,10 +72,10 @@ pub enum Progress {
 }
 
 pub async fn add(tx: &mut Transaction, request: &Request, is_dry_run: bool) -> Result<Uuid, Error> {
-    let (id, is_erasure) = (Uuid::now_v7(), matches!(request, Request::Erase(_)));
+    let (id, subject) = (Uuid::now_v7(), if let Request::Erase(erasure) = request { Some(erasure.subject) } else { None });
     let insert =
-        tx.query("insert into {schema}.requests (id, is_dry_run, is_erasure, request) values ($1, $2, $3, $4::json)");
-    insert.bind(id).bind(is_dry_run).bind(is_erasure).bind(to_json(request)).execute(&mut **tx).await?;
+        tx.query("insert into {schema}.requests (id, is_dry_run, subject_key, request) values ($1, $2, $3, $4::json)");
+    insert.bind(id).bind(is_dry_run).bind(subject.filter(|_| !is_dry_run)).bind(to_json(request)).execute(&mut **tx).await?;
     Ok(id)
 }
 
@@ -123,7 +125,7 @@ pub async fn fail(tx: &mut Transaction, id: Uuid, failure: &str, is_final: bool)
 pub async fn overdue_erasures(tx: &mut Transaction) -> Result<i64, Error> {
     let query = tx.query_scalar(
         "select count(*) from {schema}.requests
-         where request is not null and is_erasure and not is_dry_run and (failure is not null or created_at < now() - interval '1 minute')",
+         where request is not null and subject_key is not null and (failure is not null or created_at < now() - interval '1 minute')",
     );
     Ok(query.fetch_one(&mut **tx).await?)
 }

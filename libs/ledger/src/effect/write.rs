@@ -117,8 +117,9 @@ fn keys(
     // `kept_since` stays as it is where it can, so that the row changes without a new entry in any index.
     let moved = "on conflict (slot) do update set filed_at = excluded.filed_at,
         kept_since = case when excluded.kept_since is not null then coalesce(stored.kept_since, excluded.kept_since) end";
-    let (known, new): (Vec<_>, Vec<_>) =
-        pointers.into_iter().partition(|pointer| old_slot(pointer) == Some(pointer.slot));
+    let is_known =
+        |pointer: &Pointer| old_slot(pointer) == Some(pointer.slot) || stored.imported_too.contains(&pointer.slot);
+    let (known, new): (Vec<_>, Vec<_>) = pointers.into_iter().partition(is_known);
     for (pointers, on_conflict) in [(new, ""), (known, moved)] {
         (write.rows(&pointers))
             .column("slot", |pointer| pointer.slot)

@@ -76,6 +76,10 @@ pub(crate) fn lease(
         return Err(Refusal::Paused);
     }
     let doubt = pending.doubt;
+    if slice.spent.contains(&key) && !action.tally.has_redo {
+        // Its key was imported just as its event was claimed.
+        return super::import::import(slice, key, now).map(|_| Answer::NotLeased);
+    }
     let leased = match slice.contest(key).map(|contest| (contest.standing(action), contest)) {
         None => Leased::default(),
         Some((Standing::Leads(parts), contest)) => Leased { kept: contest.values(action, &parts), parts },
@@ -114,6 +118,9 @@ fn obstacle(slice: &Slice, action: &Action, policy: &Policy, now: Timestamp) -> 
     }
     if action.is_too_old(now) {
         return Some(State::TooOld);
+    }
+    if action.origin.event.subject.is_some_and(|subject| slice.being_erased.contains(&subject)) {
+        return Some(State::pending(now + policy.retry_delay, Some(Reason::AwaitsErasure), doubt));
     }
     let quiet = slice.resources[&action.origin.resource?].quiet_period?;
     let has_to_wait = now < quiet.until && quiet.of.is_some_and(|key| key != action.attempt_key());

@@ -28,6 +28,8 @@ pub struct Plan {
     pub failure_key: EffectKey,
     pub rule: Rule,
     pub item: String,
+    /// What the action happens once per, unless that is this event's ID.
+    pub once_per: Option<Arc<str>>,
     pub has_business_key: bool,
     /// Or why the rule failed.
     pub work: Result<Work, Text>,
@@ -64,8 +66,9 @@ impl Offer {
 
     pub(super) fn add_needs(&self, needs: &mut Needs) {
         let id = Arc::<str>::from(self.event.event_id.as_str());
-        let keys = self.plans.iter().map(|plan| *plan.key).chain([*self.event_key()]);
-        needs.event_ids.extend(keys.map(|key| (key, id.clone())));
+        // A `once_per` value can be the ID of another event, which then has an action with this very key.
+        let of_plan = |plan: &Plan| (*plan.key, plan.once_per.as_ref().unwrap_or(&id).clone());
+        needs.event_ids.extend(self.plans.iter().map(of_plan).chain([(*self.event_key(), id.clone())]));
         needs.subjects.extend(self.event.subject());
         let resources = self.plans.iter().filter_map(|plan| plan.work.as_ref().ok()?.resource.as_ref());
         needs.resources.extend(resources.map(|(key, _)| *key));

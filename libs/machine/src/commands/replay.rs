@@ -184,7 +184,12 @@ impl<'a> Hearing<'a> {
             let is_kept = |plan: &Plan| {
                 plan.key == action.key() || (plan.work.is_err() && plan.rule.name == action.origin.rule.name)
             };
-            if !self.offer.plans.iter().any(is_kept) {
+            // Among several plans, the successor of an upgraded action cannot be told, so that action goes on as it is.
+            let is_ambiguous = self.only_corrects
+                && action.origin.item.is_empty()
+                && self.plans_of(action).count() > 1
+                && self.plans_of(action).all(|plan| self.predecessor(plan).is_none());
+            if !self.offer.plans.iter().any(is_kept) && !is_ambiguous {
                 let replay = self.replay.id;
                 // An action that was to be done again may have been done before, so its key stays taken.
                 let (status, reason) = match action.tally.has_redo {
@@ -286,7 +291,10 @@ impl<'a> Hearing<'a> {
         let is_predecessor = |old: &&Action| {
             let is_letter = old.key() == plan.failure_key;
             let is_same_rule = old.origin.rule.name == plan.rule.name;
-            let is_same_item = old.origin.item == plan.item || plan.work.is_err() || Guard::Pruned.is_off();
+            // Format 1 did not store items, so an upgraded action goes with its rule's only plan.
+            let is_only_plan = || old.origin.item.is_empty() && self.plans_of(old).count() == 1;
+            let is_same_item =
+                old.origin.item == plan.item || plan.work.is_err() || is_only_plan() || Guard::Pruned.is_off();
             (self.is_idle(old) || self.is_to_redo(old))
                 && (old.key() == plan.key || is_letter || (is_same_rule && is_same_item))
         };
@@ -306,6 +314,11 @@ impl<'a> Hearing<'a> {
         {
             new.tiebreak = if old.tiebreak == Tiebreak::Read { Tiebreak::Unread } else { old.tiebreak };
         }
+    }
+
+    /// What the action's rule asks for now.
+    fn plans_of(&self, action: &Action) -> impl Iterator<Item = &Plan> {
+        self.offer.plans.iter().filter(|plan| plan.rule.name == action.origin.rule.name)
     }
 
     fn listed(&self) -> impl Iterator<Item = &'a Action> + use<'a> {

@@ -80,7 +80,9 @@ pub(crate) fn read(
 /// The plan has another key if the rule's version was raised while the action waited.
 fn is_for(plan: &Plan, action: &Action) -> bool {
     let resource = plan.work.as_ref().ok().and_then(|work| Some(work.resource.as_ref()?.0));
-    let is_successor = (&plan.rule.name, &plan.item) == (&action.origin.rule.name, &action.origin.item);
+    // Format 1 did not store items.
+    let is_same_item = plan.item == action.origin.item || action.origin.item.is_empty();
+    let is_successor = plan.rule.name == action.origin.rule.name && is_same_item;
     resource == action.origin.resource && (plan.key == action.key() || is_successor)
 }
 

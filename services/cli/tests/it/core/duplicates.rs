@@ -180,3 +180,25 @@ async fn case_25_a_missing_business_key_is_a_dead_letter_for_each_event() {
     assert_eq!(rig.sql(dead).await, ["evt_0|failed", "evt_1|failed", "evt_2|failed", "evt_3|failed"]);
     assert_eq!(rig.subjects().await, ["Receipt in_4"]);
 }
+
+#[tokio::test]
+async fn a_once_per_value_that_is_another_events_id_is_the_same_action_in_either_order() {
+    let mail = MAIL.replace("once_per = \"body.data.object.id\"", "once_per = 'event.id'");
+    let rig = Rig::new(&[BILLING, &mail]).await;
+    let all = rig.serve("all").await;
+    rig.in_turn(&all, "mail", &[&invoice_paid("ord-1001", "first")]).await;
+    all.stop().await;
+
+    // A rule of the same name shares the keys, also those that were stored before it was added.
+    let shipped = MAIL[MAIL.find("[[effects").unwrap()..].replace("invoice.paid", "order.shipped");
+    rig.migrate(&[BILLING, &mail, &shipped]).await;
+    let all = rig.serve("all").await;
+    let shipment = |id, order| {
+        let mut event = invoice_paid(id, order);
+        event["type"] = "order.shipped".into();
+        event
+    };
+    let events = [shipment("ship-77", "ord-1001"), shipment("ship-78", "ord-2002"), invoice_paid("ord-2002", "late")];
+    rig.in_turn(&all, "mail", &events.each_ref()).await;
+    assert_eq!(rig.subjects().await, ["Receipt first", "Receipt ord-2002"]);
+}

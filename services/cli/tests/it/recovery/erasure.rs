@@ -231,3 +231,27 @@ async fn case_64_erasure_reaches_rows_and_results_that_are_younger_than_their_ev
     testkit::eventually("DELETE /cus_2", async || api.requests().pop().unwrap().line).await;
     testkit::until(async || tables_with(&rig, "buyer").await, Vec::is_empty).await;
 }
+
+#[tokio::test]
+async fn an_erasure_that_succeeds_late_does_not_remove_what_the_person_did_since() {
+    let rig = Rig::new(&[&admin(), BILLING, CONTACTS]).await;
+    let all = rig.serve("all").await;
+    rig.in_turn(&all, "contacts", &[&customer("evt_1", 100, "cus_1", "old@example.com")]).await;
+    rig.sql(
+        "create function refuse() returns trigger language plpgsql as $$ begin raise 'not now'; end $$;
+         create trigger refuse before delete on @contacts.records execute function refuse()",
+    )
+    .await;
+    assert_contains(&rig.report("erase --subject cus_1 --yes").await, &["not now"]);
+
+    all.deliver(customer("evt_2", now() + 5, "cus_1", "new@example.com")).await;
+    all.deliver(customer("evt_3", 100, "cus_2", "other@example.com")).await;
+    let unfinished = "select reason_code from @contacts.actions where finished_at is null";
+    rig.await_sql(unfinished, &["awaits_erasure"]).await;
+    let emails = "select fields ->> 'email' from @contacts.records order by 1";
+    rig.await_sql(emails, &["old@example.com", "other@example.com"]).await;
+
+    rig.sql("drop trigger refuse on @contacts.records; update @contacts.requests set due_at = now()").await;
+    rig.await_sql(&format!("{unfinished} union all select null from @contacts.requests where result is null"), &[]).await;
+    assert_eq!(rig.sql(emails).await, ["new@example.com", "other@example.com"]);
+}

@@ -118,3 +118,28 @@ async fn the_ids_of_events_can_be_imported_for_a_rule_without_once_per() {
         ["evt_before", "evt_new"]
     );
 }
+
+#[tokio::test]
+async fn a_key_that_is_imported_while_its_event_is_claimed_does_not_run() {
+    let receiver = testkit::StandIn::accepting().await;
+    let rig = Rig::new(&[&admin(), BILLING, &forward(&receiver.url, "deduplicates = false")]).await;
+    let all = rig.serve("all").await;
+    rig.succeed("pause app").await;
+    // Stops the import after it has stored its keys, and before its commit.
+    let mut blocker = rig.connect().await;
+    sqlx::raw_sql("begin; lock hooklatch_effect_app.decisions in share mode").execute(&mut blocker).await.unwrap();
+    fs::write(rig.folder.path().join("seen.csv"), "id\nevt_1\n").unwrap();
+    let race = async {
+        rig.await_sql("select count(*) from pg_stat_activity where wait_event = 'relation'", &["1"]).await;
+        all.deliver(invoice_paid("evt_1", "in_1")).await;
+        rig.await_sql("select state from @app.actions", &["pending"]).await;
+        drop(blocker);
+    };
+    tokio::join!(rig.succeed("import seen.csv --effect app --rule all --column id"), race);
+
+    rig.succeed("resume app").await;
+    rig.settle(&["app"]).await;
+    assert_contains(&rig.states("app").await[0], &["evt_1|done|its key was imported"]);
+    assert_eq!(receiver.requests().len(), 0);
+    assert_eq!(rig.ask("import seen.csv --effect app --rule all --column id").await["known"], 1);
+}
