@@ -171,7 +171,8 @@ impl Cluster {
         let status = self.admin("status", None).await?;
         for consumer in consumers(&status) {
             let (lag, states) = (&consumer["lag_messages"], &consumer["states"]);
-            let is_working = ["pending", "running"].iter().any(|state| states[state].as_u64().unwrap_or(0) > 0);
+            // A pending action that is behind a held one is at rest, and does not count as waiting.
+            let is_working = !states["running"].is_null() || !consumer["oldest_waiting"].is_null();
             ensure!(
                 lag == 0 && !is_working && consumer["unreachable"].is_null(),
                 "{} is {lag} messages behind, with the actions {states}",
