@@ -69,7 +69,15 @@ impl<E: Effect> Plan for Planner<E> {
                 Err(reason) => {
                     let (key, item) = (self.failure_key(envelope, rule), String::new());
                     let (rule, work) = (rule.identity(), Err(reason.into()));
-                    plans.push(machine::Plan { key, failure_key: key, rule, item, once_per: None, has_business_key: false, work });
+                    plans.push(machine::Plan {
+                        key,
+                        failure_key: key,
+                        rule,
+                        item,
+                        once_per: None,
+                        has_business_key: false,
+                        work,
+                    });
                 }
             }
         }

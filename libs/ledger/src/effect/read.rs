@@ -40,6 +40,13 @@ pub(super) async fn slice(
     mut needs: Needs,
     rules_hash: Option<Key>,
 ) -> Result<(Slice, Stored), Error> {
+    if !needs.replays.is_empty() {
+        // A replay's verdicts depend on its earlier ones, so two processes must not work on one replay at once.
+        let lock = tx.query(
+            "select pg_advisory_xact_lock(hashtext('{schema}'), hashtext(id::text)) from (select unnest($1) as id order by 1) ids",
+        );
+        lock.bind(&needs.replays).execute(&mut **tx).await?;
+    }
     // Each round keeps its locks, so a second finds everything fresh, or adds what the first has shown to be needed.
     for _ in 0..8 {
         let row = statement(&needs).fetch(tx).await?;

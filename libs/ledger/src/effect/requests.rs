@@ -72,10 +72,17 @@ pub enum Progress {
 }
 
 pub async fn add(tx: &mut Transaction, request: &Request, is_dry_run: bool) -> Result<Uuid, Error> {
-    let (id, subject) = (Uuid::now_v7(), if let Request::Erase(erasure) = request { Some(erasure.subject) } else { None });
+    let (id, subject) =
+        (Uuid::now_v7(), if let Request::Erase(erasure) = request { Some(erasure.subject) } else { None });
     let insert =
         tx.query("insert into {schema}.requests (id, is_dry_run, subject_key, request) values ($1, $2, $3, $4::json)");
-    insert.bind(id).bind(is_dry_run).bind(subject.filter(|_| !is_dry_run)).bind(to_json(request)).execute(&mut **tx).await?;
+    insert
+        .bind(id)
+        .bind(is_dry_run)
+        .bind(subject.filter(|_| !is_dry_run))
+        .bind(to_json(request))
+        .execute(&mut **tx)
+        .await?;
     Ok(id)
 }
 

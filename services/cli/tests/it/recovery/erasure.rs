@@ -186,7 +186,7 @@ impl effect::Handler for Profiles {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn case_64_erasure_reaches_rows_and_results_that_are_younger_than_their_events_in_any_effect() {
     let api = testkit::StandIn::accepting().await;
     let profiles = format!(
@@ -242,7 +242,7 @@ async fn an_erasure_that_succeeds_late_does_not_remove_what_the_person_did_since
          create trigger refuse before delete on @contacts.records execute function refuse()",
     )
     .await;
-    assert_contains(&rig.report("erase --subject cus_1 --yes").await, &["not now"]);
+    assert_contains(&rig.report("erase --subject cus_1 --yes").await.1.to_string(), &["not now"]);
 
     all.deliver(customer("evt_2", now() + 5, "cus_1", "new@example.com")).await;
     all.deliver(customer("evt_3", 100, "cus_2", "other@example.com")).await;
@@ -252,6 +252,7 @@ async fn an_erasure_that_succeeds_late_does_not_remove_what_the_person_did_since
     rig.await_sql(emails, &["old@example.com", "other@example.com"]).await;
 
     rig.sql("drop trigger refuse on @contacts.records; update @contacts.requests set due_at = now()").await;
-    rig.await_sql(&format!("{unfinished} union all select null from @contacts.requests where result is null"), &[]).await;
+    rig.await_sql(&format!("{unfinished} union all select null from @contacts.requests where result is null"), &[])
+        .await;
     assert_eq!(rig.sql(emails).await, ["new@example.com", "other@example.com"]);
 }
