@@ -24,7 +24,7 @@ test: tools ## Run the tests, which start their own servers
 test-all: test test-chart test-chaos ## Also test on Kafka, in Chromium, with Jaeger, the chart, the examples and a short crash campaign
 	@scripts/tools.sh .tools kafka python chromium jaeger
 	cargo test --locked --workspace --test it -- --ignored --skip benchmark
-	HOOKLATCH_TEST_STREAM=kafka cargo test --locked --workspace --test it -- --include-ignored core:: streams:: operate::replays operate::traces recovery:: --skip case_51
+	HOOKLATCH_TEST_STREAM=kafka cargo test --locked --workspace --test it -- --include-ignored core:: streams:: operate::replays operate::traces recovery:: production::restores --skip case_51
 
 test-model: tools ## The model test at length: ten million commands in memory, and a thousand lives on PostgreSQL; also MODEL_SEED=2
 	MODEL_STEPS=10000000 MODEL_LIVES=1000 cargo test --locked --release -p hooklatch-model -- --nocapture
@@ -34,11 +34,11 @@ test-chart: build ## Test the Helm chart on a real Kubernetes API server, and it
 	cargo build --locked --workspace --bins --examples
 	HOOKLATCH=$(HOOKLATCH) .tools/python/bin/pytest -q -p no:cacheprovider helm/tests
 
-test-chaos: tools ## A short crash campaign on each broker, and four with a guard turned off, which must be noticed
+test-chaos: tools ## A short crash campaign on each broker, and five with a guard turned off, which must be noticed
 	@scripts/tools.sh .tools kafka
 	cargo build --locked --workspace --bins --examples
-	$(TARGET)/debug/examples/chaos $(HOOKLATCH) --under $(TARGET) --deliveries 10000 --faults 39 --rate 400
-	$(TARGET)/debug/examples/chaos $(HOOKLATCH) --under $(TARGET) --streams nats --disable claim,fence,position,sending
+	$(TARGET)/debug/examples/chaos $(HOOKLATCH) --under $(TARGET) --deliveries 10000 --faults 46 --rate 400
+	$(TARGET)/debug/examples/chaos $(HOOKLATCH) --under $(TARGET) --streams nats --disable claim,fence,position,sending,marks
 
 chaos: build-proof ## The crash campaign: a million deliveries and 500 faults on each broker; also ARGS='--seed 2'
 	$(TARGET)/release/examples/chaos $(TARGET)/release/hooklatch --under $(TARGET) $(ARGS)

@@ -41,6 +41,7 @@ CASES = {
     "pending": ({ACTIONS % "pending": "50x30"}, []),
     "silent": ({'hooklatch_source_silent{source="billing"}': "0x28 1x1"}, ["SourceIsSilent"]),
     "a fetch fails": ({'hooklatch_fetch_failing{source="billing"}': "1x30"}, ["FetchFails"]),
+    "restored": ({'hooklatch_restores{consumer="inbox"}': "0x28 1x1"}, ["LedgerWasRestored"]),
     "pruning fails": ({'hooklatch_pruning_failing{consumer="inbox"}': "1x30"}, ["PruningFails"]),
     "an erasure is overdue": ({'hooklatch_erasures_overdue{effect="mail"}': "1x30"}, ["ErasureIsOverdue"]),
     "quarantine": ({"hooklatch_quarantine_open{}": "1x30"}, ["DeliveryIsQuarantined"]),

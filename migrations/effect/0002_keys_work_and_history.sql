@@ -23,6 +23,9 @@ create table {schema}.work (
     due_at timestamptz,
     first_attempt_at timestamptz,
     attempt_at timestamptz,
+    lane bigint not null,
+    -- The bytes of its input.
+    size integer not null,
     rule_version integer not null,
     version integer not null,
     attempts integer not null,
@@ -41,8 +44,29 @@ create table {schema}.work (
     action json not null
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000, vacuum_index_cleanup = on);
 create index work_due on {schema}.work (state, is_replayed, due_at) where due_at is not null;
+create index work_by_lane on {schema}.work (lane, is_replayed, due_at) where state = 'pending' and due_at is not null;
 create index work_of_resource on {schema}.work (resource) where resource is not null;
 create index work_by_state on {schema}.work (state, created_at);
+
+-- One row: when the last call that any process has reserved under `rate` is to start.
+create table {schema}.pace (
+    is_only_row boolean primary key default true check (is_only_row),
+    last_at timestamptz not null default 'epoch'
+) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000);
+insert into {schema}.pace default values;
+
+-- When the effect's processes started. After several starts in a short time, a process notes in `in_hand` which deliveries it
+-- is claiming, and removes them afterwards. So the rows that stay are of processes that died.
+create table {schema}.starts (
+    process uuid primary key,
+    at timestamptz not null default now()
+);
+create table {schema}.in_hand (
+    delivery uuid,
+    process uuid,
+    at timestamptz not null default now(),
+    primary key (delivery, process)
+) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000);
 
 create table {schema}.resources (
     resource uuid primary key,
@@ -99,6 +123,7 @@ create table {schema}.history (
     reason_data json,
     owner text,
     last_decision uuid,
+    marks integer,
     destination_id text,
     change text
 ) partition by range (filed_at);

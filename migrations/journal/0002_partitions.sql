@@ -22,6 +22,7 @@ create index counts_of_source on {schema}.counts (source, minute) where source <
 
 create index undecodable_by_age on {schema}.undecodable (stored_at);
 create index decisions_by_age on {schema}.decisions (at);
+create index decisions_to_pause on {schema}.decisions (decision, at) where decision in ('pause', 'resume');
 
 -- Where a key that is made from an event's ID is in the table `keys`. `libs/ledger/src/slot.rs` says why.
 create function {schema}.slot(event_id text, key uuid) returns uuid language sql stable parallel safe
@@ -62,6 +63,44 @@ create table {schema}.pruning (
     failing_since timestamptz
 );
 insert into {schema}.pruning default values;
+
+-- It changes whenever the ledger could have lost a commit: with each start of a server, and when the tables are made anew.
+create function {schema}.incarnation() returns text language sql stable parallel safe
+return extract(epoch from pg_postmaster_start_time())::text || ' ' || pg_relation_filenode('{schema}.positions')::text;
+
+-- One row. Nothing is claimed or attempted unless `verified` is the present incarnation.
+create table {schema}.recovery (
+    is_only_row boolean primary key default true check (is_only_row),
+    verified text not null,
+    -- A restore has lost all record of the attempts from before this time.
+    blind_until timestamptz
+);
+insert into {schema}.recovery (verified) values ({schema}.incarnation());
+
+-- Each time that the ledger was found to have forgotten something.
+create table {schema}.restores (
+    number bigint generated always as identity primary key,
+    found_at timestamptz not null default now(),
+    -- When the newest message that the ledger still knew was stored.
+    restored_to timestamptz not null,
+    -- The ranges of the stream that the recovery has to read.
+    ranges jsonb not null,
+    events bigint not null default 0,
+    finished_actions bigint not null default 0,
+    decisions bigint not null default 0,
+    lost_imports bigint not null default 0,
+    in_doubt bigint not null default 0,
+    is_beyond_stream boolean not null,
+    finished_at timestamptz,
+    acknowledged_at timestamptz
+);
+create unique index restores_unfinished on {schema}.restores ((true)) where finished_at is null;
+
+-- Marks on their way to the stream.
+create table {schema}.marks (
+    number bigint generated always as identity primary key,
+    body text not null
+) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000);
 
 -- History has a partition for each week. The services' role need not own the tables, so these functions run as the owner.
 -- They refuse a role that may only read.
@@ -108,7 +147,7 @@ end
 $$;
 
 -- Drops one partition whose week has ended by `cutoff`, and gives whether there was one. Claims queue behind its lock, so it
--- gives up soon if a backup or a long query is in the way.
+-- does not ask for that during a backup, and gives up soon if a long query is in the way.
 create function {schema}.drop_partition(cutoff timestamptz) returns boolean
 language plpgsql security definer set search_path = pg_catalog, pg_temp set timezone = 'UTC' set lock_timeout = '200ms' as $$
 declare
@@ -120,6 +159,13 @@ begin
     where to_date(right(inhrelid::regclass::text, 8), 'YYYYMMDD') + interval '7 days' <= cutoff
     limit 1;
     if expired is not null then
+        -- Only a dump keeps a lock on the table of migrations.
+        if exists (
+            select from pg_locks join pg_database d on d.oid = database and datname = current_database()
+            where relation = to_regclass('{schema}._migrations_journal')
+        ) then
+            raise lock_not_available using message = 'a backup is reading the history';
+        end if;
         execute format('drop table %s', expired);
     end if;
     return expired is not null;

@@ -75,9 +75,11 @@ impl Campaign {
             started.elapsed().as_secs_f64(),
             table(&verdicts)
         );
-        let replayed = cluster.replayed().await?;
-        println!("{replayed} events were replayed.");
-        ensure!(replayed > 0 || self.faults.iter().all(|fault| fault.kind != Kind::Replay), "no replay did anything");
+        let (noticed, events) = cluster.restores().await?;
+        let inflicted = self.faults.iter().filter(|fault| matches!(fault.kind, Kind::Restore(_))).count();
+        println!("{noticed} of {inflicted} restores had lost something, and {events} events were read again.");
+        ensure!(noticed <= inflicted, "a restore was reported that did not happen");
+        ensure!(noticed > 0 || inflicted == 0, "no restore was noticed");
         let gaps = cluster.gaps().await?;
         ensure!(gaps.is_empty(), "gaps were reported: {gaps:?}");
         Ok(verdicts)

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs,
-    path::Path,
+    path::{Path, PathBuf},
     sync::atomic::{AtomicU32, Ordering::SeqCst},
     time::Duration,
 };
@@ -34,6 +34,9 @@ pub struct Cluster {
     admin_ports: [u16; 2],
     /// The campaign's own way to PostgreSQL, past the link.
     pub database: PgPool,
+    pub database_url: String,
+    /// Where `pg_dump` and `psql` are.
+    pub clients: PathBuf,
     pub kind: BrokerKind,
     pub broker_port: u16,
     pub broker: Mutex<Daemon>,
@@ -60,7 +63,8 @@ impl Cluster {
             "alter system set max_connections = 300",
             "alter system set shared_buffers = '1GB'",
             "alter system set checkpoint_timeout = '30s'",
-            "create table credits (object text not null, amount bigint not null)",
+            "create schema shop",
+            "create table shop.credits (object text not null, amount bigint not null)",
         ] {
             connection.execute(statement).await?;
         }
@@ -102,6 +106,8 @@ impl Cluster {
             ingress_ports: [free_port(), free_port()],
             admin_ports: [free_port(), free_port()],
             database: PgPoolOptions::new().max_connections(2).connect_lazy(&postgres.url)?,
+            database_url: postgres.url,
+            clients: postgres.programs,
             broker_port: broker.port,
             broker: Mutex::new(broker.daemon),
             postgres: Mutex::new(postgres.daemon),
@@ -117,6 +123,18 @@ impl Cluster {
             replica.lock().await.start()?;
         }
         Ok(cluster)
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.hooklatch.folder
+    }
+
+    /// How many restores the consumers have noticed, and how many events they have read again for those.
+    pub async fn restores(&self) -> anyhow::Result<(usize, u64)> {
+        let status = self.admin("status", None).await?;
+        let restores =
+            Vec::from_iter(consumers(&status).flat_map(|consumer| consumer["restores"].as_array()).flatten());
+        Ok((restores.len(), restores.iter().filter_map(|restore| restore["events"].as_u64()).sum()))
     }
 
     /// Of the rules that `migrate` last recorded.
@@ -149,11 +167,6 @@ impl Cluster {
         Ok(answer.json().await?)
     }
 
-    pub async fn replayed(&self) -> anyhow::Result<i64> {
-        let sql = "select coalesce(sum((progress ->> 'handled')::int), 0) from hooklatch_inbox.replays";
-        Ok(sqlx::query_scalar(sql).fetch_one(&self.database).await?)
-    }
-
     /// The gaps that the consumers have reported. No fault here loses a message, so each would be a false alarm.
     pub async fn gaps(&self) -> anyhow::Result<Vec<Value>> {
         let status = self.admin("status", None).await?;
@@ -174,7 +187,7 @@ impl Cluster {
             // A pending action that is behind a held one is at rest, and does not count as waiting.
             let is_working = !states["running"].is_null() || !consumer["oldest_waiting"].is_null();
             ensure!(
-                lag == 0 && !is_working && consumer["unreachable"].is_null(),
+                lag == 0 && !is_working && consumer["unreachable"].is_null() && consumer["is_unverified"] == false,
                 "{} is {lag} messages behind, with the actions {states}",
                 consumer["name"]
             );

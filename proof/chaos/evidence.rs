@@ -49,7 +49,7 @@ async fn arrivals(cluster: &Cluster, destination: &str) -> anyhow::Result<Vec<Ar
             };
             return Ok(cluster.mailpit.messages().await?.into_iter().map(split).collect());
         }
-        "credits" => "select object, amount::text from credits",
+        "credits" => "select object, amount::text from shop.credits",
         "contacts" => "select match_value, fields ->> 'name' from hooklatch_effect_contacts.records",
         "access" => &format!(
             "select grant_id, case when active then 'active ' else 'ended ' end || extract(epoch from period_end)::bigint - {PERIODS}

@@ -17,7 +17,7 @@ use tokio::time::sleep;
 use crate::{
     cluster::{CONSUMERS, Cluster, OTHER_SERVICES, Server},
     link::Trouble,
-    rewind,
+    restore, rewind,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +33,8 @@ pub enum Kind {
     Rewind,
     Replay,
     ChangeRules,
+    /// A consumer's ledger is dumped, and a moment later restored from that, under its running processes.
+    Restore(&'static str),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -52,6 +54,7 @@ pub fn deck() -> Vec<Kind> {
     services
         .chain(network)
         .chain(servers)
+        .chain(CONSUMERS.map(Kind::Restore))
         .chain([Kind::Rewind, Kind::Rewind, Kind::Replay, Kind::ChangeRules])
         .collect()
 }
@@ -94,10 +97,8 @@ impl Fault {
                 Ok(())
             }
             Kind::Rewind => rewind::run(cluster, CONSUMERS[random.random_range(0..CONSUMERS.len())], share).await,
-            Kind::Replay => {
-                let request = json!({ "filter": { "since": "8s" }, "note": "the crash campaign" });
-                persist(|| cluster.admin("replays", Some(&request))).await.map(drop)
-            }
+            Kind::Replay => replay(cluster).await,
+            Kind::Restore(name) => restore::run(cluster, name, seconds(0.5..=3.0)).await,
             Kind::ChangeRules => change_rules(cluster, seconds(0.5..=2.0)).await,
         }
     }
@@ -144,6 +145,29 @@ async fn crash_postgres(postgres: &mut Daemon) -> anyhow::Result<()> {
         sleep(Duration::from_millis(100)).await;
     }
     bail!("PostgreSQL did not start again")
+}
+
+/// Starts a replay of the last seconds' events, and returns once it has brought some to every effect.
+async fn replay(cluster: &Cluster) -> anyhow::Result<()> {
+    // A restore of the inbox would forget the replay.
+    let _inbox = cluster.services["inbox"][0].lock().await;
+    // It reaches further back each time that the inbox is too far behind to have any.
+    for seconds in (8..).step_by(8).take(20) {
+        let request = json!({ "filter": { "since": format!("{seconds}s") }, "note": "the crash campaign" });
+        let path = format!(
+            "replays/{}",
+            persist(|| cluster.admin("replays", Some(&request))).await?["id"].as_str().unwrap_or_default()
+        );
+        let progress = persist(|| async {
+            let replay = cluster.admin(&path, None).await?;
+            ensure!(replay["state"] == "done" || replay["progress"]["handled"] != 0, "the replay has not begun");
+            Ok(replay["progress"]["handled"] != 0)
+        });
+        if progress.await? {
+            return Ok(());
+        }
+    }
+    bail!("no replay did anything")
 }
 
 /// As a rolling upgrade does: `migrate`, and then one replica after the other, with traffic going on.

@@ -7,6 +7,7 @@ mod evidence;
 mod faults;
 mod link;
 mod receiver;
+mod restore;
 mod rewind;
 mod sender;
 mod traffic;
@@ -55,6 +56,7 @@ enum Guard {
     Fence,
     Position,
     Sending,
+    Marks,
 }
 
 impl Guard {
@@ -65,6 +67,7 @@ impl Guard {
             Self::Fence => (Kind::Freeze("mail"), "mail", Harm::Doubled),
             Self::Position => (Kind::Kill("access"), "access", Harm::Wrong),
             Self::Sending => (Kind::Kill("mail"), "mail", Harm::Doubled),
+            Self::Marks => (Kind::Restore("mail"), "mail", Harm::Doubled),
         }
     }
 

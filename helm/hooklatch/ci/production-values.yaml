@@ -15,6 +15,7 @@ admin:
 
 config:
   environment: production
+  stream: {syncs: true} # Your word that NATS has `sync_interval: always`. Or give its monitor_url.
   database: {connections: 4}
   sources:
     billing:

@@ -68,6 +68,13 @@ groups:
           summary: "The stream lost events before {{ $labels.consumer }} read them."
           runbook_url: docs/operations.md#there-is-a-gap
 
+      - alert: HooklatchLedgerWasRestored
+        expr: max by (namespace, job, consumer) (hooklatch_restores{job="hooklatch"}) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The ledger of {{ $labels.consumer }} was restored, and nobody has acknowledged that."
+          runbook_url: docs/operations.md#a-ledger-was-restored
+
       - alert: HooklatchEffectIsPaused
         expr: max by (namespace, job, effect) (hooklatch_effect_paused{job="hooklatch"}) > 0
         for: 10m

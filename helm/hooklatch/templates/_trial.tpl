@@ -26,7 +26,7 @@
 
 {{- $_ := merge $config (dict
     "environment" "trial"
-    "stream" (dict "url" (printf "nats://%s:4222" $name.nats) "max_size" "1 GiB")
+    "stream" (dict "url" (printf "nats://%s:4222" $name.nats) "max_size" "1 GiB" "syncs" true)
     "telemetry" (dict "otlp_url" (printf "http://%s:4318" $name.jaeger))
     "admin" (dict "trace_url" "http://127.0.0.1:16686")) -}}
 {{- $_ := set $values.secrets "database" (prepend $values.secrets.database $name.database) -}}

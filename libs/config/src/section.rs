@@ -42,6 +42,16 @@ impl<'a> Section<'a> {
         setting
     }
 
+    /// An optional whole number from 1 to `most`.
+    pub fn count(&self, key: &str, most: u32) -> Option<u32> {
+        let count = self.value(key)?.as_integer().and_then(|count| count.try_into().ok());
+        let count = count.filter(|count| (1..=most).contains(count));
+        if count.is_none() {
+            self.unusable(key, self.value(key)?, &format!("a whole number from 1 to {most}, without quotes"));
+        }
+        count
+    }
+
     pub(crate) fn unusable(&self, key: &str, value: &Value, expected: &str) {
         self.fault(
             key,

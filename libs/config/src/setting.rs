@@ -64,20 +64,20 @@ setting!(Duration, "a time of at most 100 years with its unit, such as \"30s\", 
     let allowed = Duration::from_millis(1)..=Duration::from_secs(100 * 366 * 86_400);
     humantime::parse_duration(value.as_str()?).ok().filter(|duration| allowed.contains(duration))
 });
-setting!(Size, "a size such as \"512 KiB\" or \"10 GiB\"", |value| {
+setting!(Size, "a size of at most 1 PiB, such as \"512 KiB\" or \"10 GiB\"", |value| {
     let bytes = match value {
         Value::Integer(bytes) => *bytes,
         _ => value.as_str()?.parse::<bytesize::ByteSize>().ok()?.0.try_into().ok()?,
     };
-    (bytes > 0).then_some(Size(bytes.unsigned_abs()))
+    (1..=1 << 50).contains(&bytes).then_some(Size(bytes.unsigned_abs()))
 });
 
-setting!(Rate, "a count per time, such as \"10/s\" or \"100/10s\"", |value| {
+setting!(Rate, "a count per time of at least one a day, such as \"10/s\" or \"100/10s\"", |value| {
     let (count, time) = value.as_str()?.split_once('/')?;
     let time =
         humantime::parse_duration(time.trim()).or_else(|_| humantime::parse_duration(&format!("1{}", time.trim())));
     let interval = time.ok()?.checked_div(count.trim().parse().ok()?)?;
-    (!interval.is_zero()).then_some(Rate { interval })
+    (!interval.is_zero() && interval <= Duration::from_secs(86_400)).then_some(Rate { interval })
 });
 
 /// Lets a type be a field of a struct that serde reads. Its schema has the advice that a fault gives.

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use envelope::{Batch, Envelope};
-use ledger::{Ledger, Transaction, manifest::Manifest};
+use ledger::{Ledger, Transaction, manifest::Manifest, marks::Mark, restores::Recovered};
 use stream::{Stream, Subscription};
 use telemetry::{
     Condition, Shutdown,
@@ -11,7 +11,7 @@ use telemetry::{
 };
 use tracing::Span;
 
-use crate::{Consumer, Error, in_time};
+use crate::{Consumer, Error, Findings, in_time};
 
 /// What a consumer writes for a batch.
 pub trait Claim: Send + Sync + 'static {
@@ -33,6 +33,21 @@ pub trait Claim: Send + Sync + 'static {
     /// A word for what came of one envelope, for its span.
     fn outcome(claimed: &Self::Claimed, envelope: &Envelope) -> &'static str;
 
+    /// Applies those of the consumer's marks that a restore has made its ledger forget. It gets each mark once before the
+    /// lost events are claimed again, and once after.
+    fn recall(
+        &self,
+        ledger: &Ledger,
+        marks: &[Mark],
+        is_last_reading: bool,
+    ) -> impl Future<Output = Result<Recovered, ledger::Error>> + Send;
+
+    /// Ends a recovery by putting in doubt whatever may have happened without a mark. Gives how many actions a restore has
+    /// left unknown.
+    fn doubt(&self, _: &Ledger, _: Findings) -> impl Future<Output = Result<i64, ledger::Error>> + Send {
+        async { Ok(0) }
+    }
+
     /// Forgets a small batch of what has expired, and gives whether there may be more.
     fn prune(&self, ledger: &Ledger) -> impl Future<Output = Result<bool, ledger::Error>> + Send;
 
@@ -51,7 +66,7 @@ pub(crate) async fn run(
     let mut delays = telemetry::reconnect_delays();
     loop {
         // Anew each time, as the last connection may have gone silent.
-        let consumer = Consumer { ledger: consumer.ledger.on_own_connection(), ..consumer.clone() };
+        let consumer = Consumer { ledger: consumer.ledger.for_claims(), ..consumer.clone() };
         let Some(joined) = shutdown.run_until_cancelled(consumer.join(&*stream)).await else { return };
         let result = async {
             let (mut subscription, manifest) = joined?;
@@ -73,10 +88,7 @@ pub(crate) async fn run(
 
 impl Consumer {
     async fn join(&self, stream: &dyn Stream) -> Result<(Box<dyn Subscription>, Manifest), Error> {
-        let manifest = in_time(async { self.manifest(&mut self.ledger.begin().await?).await }).await?;
-        if manifest.rules_hash != self.rules_hash {
-            return Err(ledger::Error::OtherRules.into());
-        }
+        let manifest = in_time(async { self.own_manifest(&mut self.ledger.begin().await?).await }).await?;
         Ok((stream.subscribe(&self.name).await?, manifest))
     }
 

@@ -35,18 +35,6 @@ pub(crate) fn find(
         own.push(start);
         let mut own = merge(own);
 
-        if let Some(lost) = own.iter().find(|span| span.last >= next).cloned() {
-            gaps.push(Gap {
-                kind: "truncated",
-                partition: Some(number),
-                messages: None,
-                after: lost.first_at,
-                before: now,
-            });
-            own.retain(|span| span.first < next);
-            own.iter_mut().for_each(|span| span.last = span.last.min(next - 1));
-        }
-
         let first = earlier
             .partitions
             .iter()
@@ -81,7 +69,7 @@ fn handled_until(recorded: Vec<(String, Span)>) -> Option<Timestamp> {
     partitions.into_values().map(|spans| merge(spans)[0].last_at).min()
 }
 
-fn merge(mut spans: Vec<Span>) -> Vec<Span> {
+pub(crate) fn merge(mut spans: Vec<Span>) -> Vec<Span> {
     spans.sort_by_key(|span| (span.first, std::cmp::Reverse(span.last)));
     let mut merged: Vec<Span> = Vec::new();
     for span in spans {
@@ -105,7 +93,7 @@ mod tests {
 
     fn extent(first: i64, next: i64) -> Extent {
         let partitions = vec![Partition { number: 0, origin: 1, first, next }];
-        Extent { stream_id: "new".into(), partitions, max_envelope: 0, has_history: true, retention: None }
+        Extent { stream_id: "new".into(), partitions, ..Extent::default() }
     }
 
     fn gaps(
@@ -143,8 +131,7 @@ mod tests {
     }
 
     #[test]
-    fn another_stream_or_a_shorter_one_is_a_gap() {
+    fn another_stream_is_a_gap() {
         assert_eq!(gaps("old", &[(1, 5)], extent(1, 3), extent(1, 3)), [("recreated", None, 5, 99)]);
-        assert_eq!(gaps("new", &[(1, 5)], extent(1, 3), extent(1, 3)), [("truncated", None, 0, 99)]);
     }
 }

@@ -2,7 +2,10 @@
 
 mod claim;
 mod gaps;
+mod marks;
 mod migrate;
+mod recovery;
+mod rewrites;
 mod watch;
 
 use std::{sync::Arc, time::Duration};
@@ -16,7 +19,9 @@ use telemetry::Process;
 use url::Url;
 
 pub use claim::Claim;
+pub use marks::Marks;
 pub use migrate::{Migration, shared_names};
+pub use recovery::Findings;
 
 /// The settings that every service has in common.
 #[derive(Clone)]
@@ -69,12 +74,37 @@ pub struct Consumer {
 
 impl Consumer {
     /// Claims batches until the process stops. If it is not `essential`, the process is ready without the stream.
-    pub fn start(self, claim: impl Claim, stream: Arc<dyn Stream>, essential: bool, process: &mut Process) {
+    pub fn start(
+        self,
+        claim: impl Claim,
+        (stream, marks): (Arc<dyn Stream>, Arc<Marks>),
+        essential: bool,
+        process: &mut Process,
+    ) {
         let condition = process.health.condition(format!("{} claims", self.name), essential);
         let ledger = process.health.condition(format!("{} ledger", self.name), true);
+        let [recovery, relay] =
+            ["recovery", "marks"].map(|task| process.health.condition(format!("{} {task}", self.name), false));
         let claim = Arc::new(claim);
-        process.spawn(watch::run(self.clone(), claim.clone(), stream.clone(), ledger, process.shutdown.clone()));
+        process.spawn(marks.run(relay, process.shutdown.clone()));
+        process.spawn(watch::run(
+            self.clone(),
+            claim.clone(),
+            stream.clone(),
+            (ledger, recovery),
+            process.shutdown.clone(),
+        ));
         process.spawn(claim::run(self, claim, stream, condition, process.shutdown.clone()));
+    }
+
+    pub fn marks(&self, stream: &Arc<dyn Stream>) -> Arc<Marks> {
+        Arc::new(Marks::new(&self.name, &self.ledger, stream.clone()))
+    }
+
+    /// The ledger's manifest, if its rules are this process's.
+    async fn own_manifest(&self, tx: &mut ledger::Transaction) -> Result<Manifest, ledger::Error> {
+        let manifest = self.manifest(tx).await?;
+        if manifest.rules_hash == self.rules_hash { Ok(manifest) } else { Err(ledger::Error::OtherRules) }
     }
 
     /// The ledger's manifest, if the schema is one that this program can use.

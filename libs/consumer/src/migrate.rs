@@ -26,12 +26,14 @@ pub fn shared_names(sources: &Sources) -> Names {
     }
 }
 
-/// One run of `migrate`: check every consumer, record each, and provision the stream last. A run that dies halfway
-/// then leaves no stream, so the next run still knows that its effects were there from the beginning.
+/// What one run of `migrate` has found before it changes anything.
 pub struct Migration {
     extent: Option<Extent>,
     /// Whether the system is new, so that its effects have no past to skip.
     is_founding: bool,
+    /// Whether no ledger has been migrated before.
+    is_new: bool,
+    has_inbox: bool,
 }
 
 impl Migration {
@@ -49,16 +51,37 @@ impl Migration {
             extent => Some(extent?),
         };
         let is_founding = extent.as_ref().is_none_or(|extent| !extent.has_history && !is_known);
-        Ok(Self { extent, is_founding })
+        let has_inbox = consumers.iter().any(|consumer| consumer.name == "inbox");
+        Ok(Self { extent, is_founding, is_new: !is_known, has_inbox })
+    }
+
+    pub fn is_founding(&self) -> bool {
+        self.is_founding
+    }
+
+    pub fn has_stream(&self) -> bool {
+        self.extent.is_some()
+    }
+
+    /// Refuses a new installation on a broker that can lose what it has acknowledged. One that is running goes on, with notes.
+    pub async fn check_durability(&self, stream: &dyn Stream) -> Result<Vec<String>, Error> {
+        // An external effect's own `migrate` leaves this to that of hooklatch.
+        let risks = if self.has_inbox { stream.risks().await? } else { Vec::new() };
+        if self.is_new && !risks.is_empty() {
+            return Err(stream::Error::Unfit(format!("the broker can lose events: {}", risks.join(". Also, "))).into());
+        }
+        Ok(risks.into_iter().map(|risk| format!("`status --check` fails until this is mended: {risk}")).collect())
     }
 
     /// Records the configuration of a consumer whose schema is up to date. The caller commits.
     pub async fn record(&self, consumer: &Consumer) -> Result<Transaction, Error> {
-        let mut tx = consumer.ledger.begin().await?;
-        let history = manifest::lock(&mut tx).await?;
+        let (history, now) = (manifest::history(&consumer.ledger).await?, Timestamp::now());
+        let mut tx = consumer.ledger.begin_with("set local lock_timeout = '1s'").await?;
+        // The lock holds claims up, so it is taken only for a change.
+        let is_same = history.last() == Some(&self.next_manifest(consumer, history.last(), now));
+        let history = if is_same { history } else { manifest::lock(&mut tx).await? };
         refuse(consumer.refusals(&history))?;
 
-        let now = Timestamp::now();
         let next = self.next_manifest(consumer, history.last(), now);
         if history.last() != Some(&next) {
             manifest::record(&mut tx, &next).await?;
@@ -98,6 +121,26 @@ impl Migration {
 }
 
 impl Consumer {
+    /// How the configuration differs from the one on record, for people.
+    pub async fn changes(&self) -> Result<Vec<String>, Error> {
+        let Some(last) = manifest::history(&self.ledger).await?.pop() else { return Ok(Vec::new()) };
+        let only_in = |one: &[Entry], other: &[Entry], verb| {
+            let is_same = |a: &Entry, b: &Entry| (a.kind, &a.key, a.version) == (b.kind, &b.key, b.version);
+            let describe = |entry: &Entry| match entry.kind {
+                Kind::Rule => format!("version {} of the rule {} would be {verb}", entry.version, entry.name),
+                kind => format!("the {} {} would be {verb}", format!("{kind:?}").to_lowercase(), entry.name),
+            };
+            Vec::from_iter(one.iter().filter(|entry| !other.iter().any(|other| is_same(entry, other))).map(describe))
+        };
+        let (new, old) = (&self.names.entries, &last.names);
+        let mut changes = [only_in(new, old, "added"), only_in(old, new, "removed")].concat();
+        if last.rules_hash != self.rules_hash {
+            changes
+                .push("its rules would change, so its processes would stop claiming until they are restarted".into());
+        }
+        Ok(changes)
+    }
+
     fn refusals(&self, history: &[Manifest]) -> Vec<String> {
         self.names.refusals(&Vec::from_iter(history.iter().map(|manifest| manifest.names.as_slice())))
     }

@@ -3,11 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use ledger::{journal, manifest, retention};
+use ledger::{journal, manifest, restores, retention};
 use stream::{Extent, Stream};
 use telemetry::{Condition, Shutdown};
 
-use crate::{Claim, Consumer, Error, gaps, in_time};
+use crate::{
+    Claim, Consumer, Error, gaps, in_time, recovery,
+    rewrites::{self, Checked},
+};
 
 const CHECK_LEDGER_EVERY: Duration = Duration::from_secs(1);
 const PRUNE_EVERY: Duration = Duration::from_secs(300);
@@ -17,7 +20,7 @@ pub(crate) async fn run(
     consumer: Consumer,
     claim: Arc<impl Claim>,
     stream: Arc<dyn Stream>,
-    condition: Condition,
+    (condition, recovery): (Condition, Condition),
     shutdown: Shutdown,
 ) {
     let ledger = async {
@@ -30,11 +33,11 @@ pub(crate) async fn run(
         }
     };
     let losses = async {
-        let mut earlier = None;
+        let (mut earlier, mut checked) = (None, Checked::new());
         loop {
             consumer.export_backlog(&*stream).await;
             // The conditions already report a broker or database that is down.
-            earlier = in_time(consumer.record_gaps(&*stream, earlier)).await.ok();
+            earlier = in_time(consumer.record_gaps(&*stream, earlier, &mut checked)).await.ok();
             if let Some(retention) = earlier.as_ref().and_then(|extent| extent.retention) {
                 metrics::gauge!("hooklatch_stream_retention_seconds", "consumer" => consumer.name.clone())
                     .set(retention);
@@ -56,7 +59,8 @@ pub(crate) async fn run(
             tokio::time::sleep(wait).await;
         }
     };
-    shutdown.run_until_cancelled(async { tokio::join!(ledger, losses, retention) }).await;
+    let recovery = Box::pin(recovery::run(&consumer, &*claim, &*stream, &recovery));
+    shutdown.run_until_cancelled(async { tokio::join!(ledger, losses, retention, recovery) }).await;
 }
 
 impl Consumer {
@@ -75,31 +79,51 @@ impl Consumer {
         metrics::gauge!("hooklatch_backlog_age_seconds", &labels).set(age);
     }
 
-    async fn record_gaps(&self, stream: &dyn Stream, earlier: Option<Extent>) -> Result<Extent, Error> {
+    async fn record_gaps(
+        &self,
+        stream: &dyn Stream,
+        earlier: Option<Extent>,
+        checked: &mut Checked,
+    ) -> Result<Extent, Error> {
         let Some(earlier) = earlier else { return Ok(stream.inspect().await?) };
+        // Before the spans are read, as a message is acknowledged after its commit.
+        let acknowledged = stream.acknowledged(&self.name).await.unwrap_or_default();
         let mut tx = self.ledger.begin().await?;
-        let (since, recorded) = (manifest::began(&mut tx).await?, journal::take_spans(&mut tx).await?);
+        self.manifest(&mut tx).await?;
+        // A recovery has to see the holes before they are filled in as gaps.
+        let is_verified = restores::unverified(&mut tx).await?.is_none();
+        let since = manifest::began(&mut tx).await?;
+        let recorded = if is_verified { journal::take_spans(&mut tx).await? } else { None };
         let current = stream.inspect().await?;
 
         let mut found = Vec::new();
-        if let Some(recorded) = recorded {
+        if let Some(mut recorded) = recorded {
             if earlier.stream_id != current.stream_id {
                 return Ok(current);
             }
-            let kept;
-            (kept, found) = gaps::find(recorded, &earlier, &current, since, Timestamp::now());
+            found = rewrites::find((stream, &self.name), &current, &mut recorded, checked).await?;
+            let is_forgotten = |stretch: &restores::Stretch| {
+                acknowledged.get(&stretch.partition).is_some_and(|acknowledged| stretch.offsets.start < *acknowledged)
+            };
+            if recovery::compare(&recorded, &current, &acknowledged).unread.iter().any(is_forgotten) {
+                restores::suspect(&mut tx).await?;
+            }
+            let (kept, expired) = gaps::find(recorded, &earlier, &current, since, Timestamp::now());
             journal::add_spans(&mut tx, &current.stream_id, &kept).await?;
+            found.extend(expired);
         }
         for gap in &found {
             journal::add_gap(&mut tx, gap).await?;
         }
         let open = journal::open_gaps(&mut tx).await?;
+        let restores = restores::unacknowledged(&mut tx).await?;
         let is_pruning_failing = retention::failure(&mut tx).await?.is_some();
         tx.commit().await?;
 
         metrics::gauge!("hooklatch_pruning_failing", "consumer" => self.name.clone())
             .set(f64::from(is_pruning_failing));
         metrics::gauge!("hooklatch_gaps", "consumer" => self.name.clone()).set(open as f64);
+        metrics::gauge!("hooklatch_restores", "consumer" => self.name.clone()).set(restores as f64);
         for gap in found {
             let (after, before) = (gap.after.to_string(), gap.before.to_string());
             tracing::error!(

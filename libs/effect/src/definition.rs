@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use anyhow::Context;
 use config::{Named, Section};
-use consumer::{Consumer, Migration, Shared};
+use consumer::{Consumer, Shared};
 use envelope::{Key, KeyBuilder};
 use ledger::{
     Schema,
@@ -150,15 +150,14 @@ impl Definition {
         })
     }
 
-    pub(crate) async fn migrate(&self, consumer: &Consumer, migration: &Migration) -> anyhow::Result<()> {
-        let migrate = async {
-            let mut tx = migration.record(consumer).await?;
-            if let Destination::Transactional(effect) = &self.destination {
-                effect.migrate(&mut tx).await?;
-            }
-            anyhow::Ok(tx.commit().await?)
-        };
-        migrate.await.with_context(|| format!("the effect {}", self.name.name))
+    pub(crate) fn is_transactional(&self) -> bool {
+        matches!(self.destination, Destination::Transactional(_))
+    }
+
+    /// The effect's own part of `migrate`.
+    pub(crate) async fn migrate(&self, tx: &mut ledger::Transaction) -> anyhow::Result<()> {
+        let Destination::Transactional(effect) = &self.destination else { return Ok(()) };
+        effect.migrate(tx).await.with_context(|| format!("the effect {}", self.name.name))
     }
 
     /// Starts claiming and working, and gives the address of the effect's own API if it has one.

@@ -34,6 +34,7 @@ pub use machine::{Done, Guarantee, Outcome};
 pub use plan::{Action, Event, PlanError};
 pub use rule::Rule;
 pub use rules::{self, Escape, Expression, Template};
+pub use runtime::outcome_of_sql_error;
 pub use telemetry::{self, Process};
 pub use {anyhow, jiff, json, providers, schemars, serde, serde_json, sqlx};
 
@@ -84,6 +85,16 @@ pub trait Transactional: Effect {
         tx: &mut Transaction,
         attempts: &[Attempt<Self::Input>],
     ) -> impl Future<Output = Result<Vec<Outcome>, sqlx::Error>> + Send;
+
+    /// The same for a batch in which some are likely to fail. It must itself undo each attempt that is not done, and keep the
+    /// others. Without it, or after an error, such a batch takes three round trips for each attempt.
+    fn apply_apart(
+        &self,
+        _tx: &mut Transaction,
+        _attempts: &[Attempt<Self::Input>],
+    ) -> impl Future<Output = Result<Option<Vec<Outcome>>, sqlx::Error>> + Send {
+        async { Ok(None) }
+    }
 
     /// Removes what the effect's own tables have about a person, and says how many rows of each kind that was. A dry run
     /// is rolled back. If it fails it is tried again, so it must do no harm the second time.

@@ -69,6 +69,7 @@ impl<'a> Event<'a> {
 pub struct Action<Input> {
     pub(crate) input: Input,
     pub(crate) item: String,
+    pub(crate) lane: Option<String>,
     pub(crate) once_per: Option<String>,
     pub(crate) resource: Option<String>,
     pub(crate) parts: BTreeMap<String, u64>,
@@ -82,6 +83,7 @@ impl<Input> Action<Input> {
         Self {
             input,
             item: String::new(),
+            lane: None,
             once_per: None,
             resource: None,
             parts: BTreeMap::new(),
@@ -94,6 +96,11 @@ impl<Input> Action<Input> {
     /// Tells apart several actions of one rule for one event. It goes into the effect key.
     pub fn item(self, item: impl Into<String>) -> Self {
         Self { item: item.into(), ..self }
+    }
+
+    /// Tells apart actions that can fail independently, beyond their tenant, account and rule. Each lane pauses alone.
+    pub fn lane(self, lane: impl Into<String>) -> Self {
+        Self { lane: Some(lane.into()), ..self }
     }
 
     /// The business key, in place of the rule's `once_per`.

@@ -17,6 +17,9 @@ use crate::{Action, Effect, Event, PlanError, Rule, plan::state_hash};
 pub(crate) trait Plan: Send + Sync {
     /// Nothing if the event is not from one of the effect's sources.
     fn plan(&self, envelope: &Envelope) -> Option<Vec<machine::Plan>>;
+
+    /// The same without reading the event's body. Each rule for its type gives a dead letter with this reason.
+    fn fail(&self, envelope: &Envelope, reason: &str) -> Option<Vec<machine::Plan>>;
 }
 
 pub(crate) struct Planner<E: Effect> {
@@ -28,6 +31,20 @@ pub(crate) struct Planner<E: Effect> {
 
 impl<E: Effect> Plan for Planner<E> {
     fn plan(&self, envelope: &Envelope) -> Option<Vec<machine::Plan>> {
+        self.plan_with(envelope, || envelope.payload().map_err(|error| error.to_string()))
+    }
+
+    fn fail(&self, envelope: &Envelope, reason: &str) -> Option<Vec<machine::Plan>> {
+        self.plan_with(envelope, || Err(reason.to_owned()))
+    }
+}
+
+impl<E: Effect> Planner<E> {
+    fn plan_with(
+        &self,
+        envelope: &Envelope,
+        payload: impl FnOnce() -> Result<envelope::Bytes, String>,
+    ) -> Option<Vec<machine::Plan>> {
         envelope.key()?;
         let is_its_source = |rule: &&Rule<_>| {
             let scope = &rule.source.scope;
@@ -40,7 +57,7 @@ impl<E: Effect> Plan for Planner<E> {
             return Some(Vec::new());
         }
 
-        let payload = envelope.payload().map_err(|error| error.to_string());
+        let payload = payload();
         let body = payload
             .as_ref()
             .map_err(String::clone)
@@ -86,9 +103,7 @@ impl<E: Effect> Plan for Planner<E> {
         plans.retain(|plan| keys.insert(plan.key));
         Some(plans)
     }
-}
 
-impl<E: Effect> Planner<E> {
     fn apply_rule(&self, rule: &Rule<E::Rule>, event: &Event) -> Result<Vec<machine::Plan>, PlanError> {
         if !rule.matcher.accepts(|| event.context())? {
             return Ok(Vec::new());
@@ -143,6 +158,7 @@ impl<E: Effect> Planner<E> {
         let hold_after = rule.max_age.or(self.max_age).and_then(|age| born.checked_add(age).ok());
 
         let once_per = once_per.as_deref().unwrap_or(event.id);
+        let lane = machine::Lane::new(&scope.tenant, account, &rule.name.key, action.lane.as_deref());
         let is_replayed = event.envelope.replay.is_some();
         Ok(machine::Plan {
             key: scope.effect_key(account, &self.effect, (&rule.name.key, rule.version), once_per, &action.item),
@@ -152,7 +168,7 @@ impl<E: Effect> Planner<E> {
             item: action.item,
             once_per: (once_per != event.id).then(|| once_per.into()),
             has_business_key: once_per != event.id || rule.has_business_keys,
-            work: Ok(Work { input: input.into(), resource: resource.transpose()?, not_before, hold_after }),
+            work: Ok(Work { input: input.into(), lane, resource: resource.transpose()?, not_before, hold_after }),
         })
     }
 

@@ -1,6 +1,6 @@
 //! The keys that every effect has, and those that every remote effect has.
 
-use std::{num::NonZeroU32, time::Duration};
+use std::time::Duration;
 
 use config::{Identity, Period, Rate, Section};
 use machine::{Guarantee, Policy};
@@ -21,9 +21,7 @@ struct RetryKeys {
 
 #[derive(Default, Deserialize, JsonSchema)]
 struct CallKeys {
-    /// Calls at once, for each process.
-    concurrency: Option<NonZeroU32>,
-    /// Calls per time, for each process.
+    /// Calls per time, for all processes together.
     rate: Option<Rate>,
     /// The limit for one attempt.
     timeout: Option<Period>,
@@ -73,7 +71,7 @@ impl Calls {
         }
         let own = asked.iter().map(String::as_str).filter(|key| !["kind", "was", "database", "rules"].contains(key));
         Self {
-            concurrency: keys.concurrency.map_or(8, NonZeroU32::get) as usize,
+            concurrency: section.count("concurrency", 10_000).unwrap_or(8) as usize,
             batch: E::BATCH.max(1),
             rate: keys.rate.or(E::INTERVAL.map(|interval| Rate { interval })),
             timeout: or(keys.timeout, E::TIMEOUT),

@@ -9,6 +9,8 @@ pub struct Batch {
     /// Changes when the stream is deleted and made again, after which positions start over.
     pub stream_id: String,
     pub envelopes: Vec<Envelope>,
+    /// Envelopes that carry marks, of any consumer. Only a recovery looks at them.
+    pub marks: Vec<Envelope>,
     pub undecodable: Vec<Undecodable>,
     /// The positions of every message in the batch.
     pub spans: Vec<Span>,
@@ -35,6 +37,11 @@ pub struct Span {
     pub last_at: Timestamp,
 }
 
+impl Span {
+    /// The time of a position whose message is not known.
+    pub const NO_TIME: Timestamp = Timestamp::UNIX_EPOCH;
+}
+
 pub struct Undecodable {
     pub position: Position,
     pub reason: String,
@@ -54,6 +61,7 @@ impl Batch {
         self.bytes += bytes.len();
         self.cover(position);
         match Envelope::open(bytes.clone()) {
+            Ok(envelope) if !envelope.marks_of.is_empty() => self.marks.push(envelope),
             Ok(envelope) => {
                 // Planning inflates the body, and an action may keep a copy of it.
                 self.bytes += envelope.payload_size().saturating_sub(envelope.body.len());
@@ -68,6 +76,11 @@ impl Batch {
         self.bytes += bytes.len();
         self.cover(position);
         self.undecodable.push(Undecodable { position, reason, bytes });
+    }
+
+    /// Notes a position that has no message, such as one that was deleted, so that it is not looked for again.
+    pub fn pass(&mut self, partition: i32, offset: i64) {
+        self.cover(Position { partition, offset, stored_at: Span::NO_TIME });
     }
 
     pub fn is_full(&self) -> bool {

@@ -40,7 +40,7 @@ impl Envelope {
         if envelope.delivery_id.len() != 16 {
             return Err(Error::Incomplete("delivery ID"));
         }
-        if envelope.quarantine_reason.is_empty() && envelope.key().is_none() {
+        if envelope.quarantine_reason.is_empty() && envelope.marks_of.is_empty() && envelope.key().is_none() {
             return Err(Error::Incomplete("event key"));
         }
         Ok(envelope)
@@ -80,6 +80,13 @@ impl Envelope {
 
     pub fn occurred(&self) -> Option<Timestamp> {
         self.occurred_at.map(timestamp)
+    }
+}
+
+impl Replay {
+    pub fn began_at(&self) -> Option<Timestamp> {
+        let (second, part) = Uuid::from_slice(&self.id).ok()?.get_timestamp()?.to_unix();
+        Timestamp::new(second as i64, part as i32).ok()
     }
 }
 

@@ -10,6 +10,8 @@ with counts as (
     delete from {schema}.undecodable
     where key = any (array(select key from {schema}.undecodable where stored_at < $1 limit $2 for update skip locked))
     returning 1
+), restores as (
+    delete from {schema}.restores where acknowledged_at < $1
 ), gaps as (
     delete from {schema}.gaps where closed_at < $1
 )

@@ -34,6 +34,8 @@ pub struct Ledger {
     schema: Arc<str>,
     /// Where the ledger's own connection waits between transactions, if it has one.
     own: Option<Arc<Mutex<Option<Inner>>>>,
+    /// Whether its transactions fail while the ledger is unverified.
+    pub(crate) is_for_claims: bool,
     /// In microseconds.
     last_filed: Arc<AtomicI64>,
 }
@@ -41,7 +43,7 @@ pub struct Ledger {
 impl Ledger {
     /// `schema` goes into statements as it is, so it must have only letters, digits and `_`.
     pub fn new(pool: PgPool, schema: &str) -> Self {
-        Self { pool, schema: schema.into(), own: None, last_filed: Arc::default() }
+        Self { pool, schema: schema.into(), own: None, is_for_claims: false, last_filed: Arc::default() }
     }
 
     pub async fn begin(&self) -> Result<Transaction, Error> {
@@ -59,7 +61,8 @@ impl Ledger {
         }
         let inner = match kept {
             Some(inner) => inner,
-            None => self.pool.begin_with(begin()).await?,
+            // Boxed, or the future of every transaction would have room for making a connection, at each level above it.
+            None => Box::pin(self.pool.begin_with(begin())).await?,
         };
         Ok(Transaction { inner, ledger: self.clone() })
     }
@@ -69,6 +72,11 @@ impl Ledger {
     pub fn on_own_connection(&self) -> Self {
         let (pool, server) = (self.pool.options().clone().max_connections(1), self.pool.connect_options());
         Self { pool: pool.connect_lazy_with((*server).clone()), own: Some(Arc::default()), ..self.clone() }
+    }
+
+    /// For claiming what the broker hands over, which has to wait while the ledger is [unverified](crate::restores).
+    pub fn for_claims(&self) -> Self {
+        Self { is_for_claims: true, ..self.on_own_connection() }
     }
 
     pub fn schema(&self) -> &str {

@@ -2,11 +2,30 @@
 
 use std::collections::HashMap;
 
-use envelope::{Envelope, SubjectKey};
+use envelope::{Envelope, Scope, SubjectKey};
 use jiff::Timestamp;
-use sqlx::{Row, postgres::PgRow, types::Json};
+use serde::{Deserialize, Serialize};
+use sqlx::{Executor, Row, postgres::PgRow, types::Json};
 
-use crate::{Error, Statement, Time, Transaction};
+use crate::{Error, Statement, Time, Transaction, connection::qualify};
+
+/// Who is erased. Streams keep this as JSON.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Person {
+    pub subject: SubjectKey,
+    pub provider: String,
+    /// The tenant's name in keys.
+    pub tenant: String,
+    /// The provider's ID for the person, by which an effect finds them in its own tables.
+    pub id: String,
+}
+
+impl Person {
+    pub fn new(scope: &Scope, id: &str) -> Self {
+        let Scope { provider, tenant, .. } = scope.clone();
+        Self { subject: scope.subject_key(id), provider, tenant, id: id.to_owned() }
+    }
+}
 
 /// When each subject was erased.
 #[derive(Default)]
@@ -20,9 +39,10 @@ impl Tombstones {
     }
 
     pub(crate) fn select(read: &mut Statement, subjects: &[SubjectKey]) {
+        // `for key share` takes the table lock that `add` waits for.
         let sql =
             "(select json_object_agg(subject_key, erased_at) from {schema}.tombstones where subject_key = any ($1)
-            and exists (select from {schema}.tombstones))
+            and exists (select from {schema}.tombstones) and not exists (select from {schema}.tombstones where false for key share))
             as tombstones";
         read.select(sql).bind(subjects);
     }
@@ -40,12 +60,17 @@ impl Tombstones {
     }
 }
 
-/// Waits for the claims that have looked at the tombstones, so that none writes the person's data after the commit.
-pub async fn add(tx: &mut Transaction, subject: SubjectKey, now: Timestamp) -> Result<(), Error> {
-    tx.query("lock table {schema}.tombstones").execute(&mut **tx).await?;
+/// Gives false if the ledger has this erasure already, or a later one. It waits for the claims that have looked at the
+/// tombstones, so that none writes the person's data after the commit. This mode of lock does not wait for a backup.
+pub async fn add(tx: &mut Transaction, subject: SubjectKey, at: Timestamp) -> Result<bool, Error> {
+    let lock = sqlx::raw_sql(qualify(LOCK, tx.schema()));
+    tx.execute(lock).await?;
     let insert = tx.query(
-        "insert into {schema}.tombstones values ($1, $2) on conflict (subject_key) do update set erased_at = $2",
+        "insert into {schema}.tombstones as t values ($1, $2)
+         on conflict (subject_key) do update set erased_at = $2 where t.erased_at < $2",
     );
-    insert.bind(subject).bind(Time(now)).execute(&mut **tx).await?;
-    Ok(())
+    Ok(insert.bind(subject).bind(Time(at)).execute(&mut **tx).await?.rows_affected() == 1)
 }
+
+/// Claims queue behind it, so it does not wait for long.
+const LOCK: &str = "set local lock_timeout = '1s'; lock table {schema}.tombstones in exclusive mode; set local lock_timeout to default";

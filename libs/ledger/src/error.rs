@@ -13,13 +13,30 @@ pub enum Error {
          Restart it with the current configuration, or migrate with this one"
     )]
     OtherRules,
+    #[error(
+        "not claiming: PostgreSQL has restarted or been restored, and the ledger has yet to be compared with the stream"
+    )]
+    Unverified,
+    #[error(
+        "stopped: this machine's clock is {0} seconds from PostgreSQL's, so its deadlines would be wrong; set the clock"
+    )]
+    Clock(i64),
     #[error("`synchronous_commit` is off, so a crash would forget work that was done; turn it on for this role")]
     Asynchronous,
     #[error("the database's encoding is {0}, in which one event's text could fail every claim; create it as UTF8")]
     Encoding(String),
     #[error("another process changed the same rows at the same time")]
     Race,
-    #[error("the database failed: {0}")]
+    #[error(
+        "a connection pooler is mixing up prepared statements. In transaction mode, PgBouncer must be 1.21 or later, \
+         with `max_prepared_statements` above 0"
+    )]
+    Pooler,
+    #[error(
+        "a backup is reading the ledger, and changing its tables would stall it; migrate again when that has ended"
+    )]
+    BeingDumped,
+    #[error("the database failed: {}", describe(.0))]
     Database(sqlx::Error),
     #[error("the schema could not be migrated: {0}")]
     Migrate(#[from] MigrateError),
@@ -30,6 +47,7 @@ impl From<sqlx::Error> for Error {
         match (&error, sqlstate(&error).as_deref()) {
             (sqlx::Error::PoolTimedOut, _) => Self::Unreachable,
             (_, Some("42P01" | "42703" | "3F000")) => Self::NotMigrated,
+            (_, Some("26000" | "42P05")) => Self::Pooler,
             _ => Self::Database(error),
         }
     }
@@ -70,6 +88,11 @@ impl Error {
             _ => None,
         }
     }
+}
+
+/// Without the line of PostgreSQL's own source code, which reads like a line of the user's statement.
+pub fn describe(error: &sqlx::Error) -> String {
+    error.as_database_error().map_or_else(|| error.to_string(), |error| error.message().to_owned())
 }
 
 pub fn sqlstate(error: &sqlx::Error) -> Option<String> {

@@ -5,7 +5,11 @@ use std::collections::BTreeMap;
 use envelope::{Batch, KeyBuilder, Span, Undecodable};
 use jiff::Timestamp;
 
-use crate::{Error, Statement, Time, Transaction, column, values::brief};
+use crate::{
+    Error, Statement, Time, Transaction, column,
+    marks::{self, Mark},
+    values::brief,
+};
 
 /// Messages that a consumer will never get.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,11 +62,20 @@ pub async fn take_spans(tx: &mut Transaction) -> Result<Option<Vec<(String, Span
     if !lock.fetch_one(&mut **tx).await? {
         return Ok(None);
     }
-    let rows = tx.query_as::<(String, i32, i64, i64, Time, Time)>("delete from {schema}.positions returning *");
+    Ok(Some(read_spans(tx, "delete from {schema}.positions returning *").await?))
+}
+
+/// The recorded spans, each with its stream's ID.
+pub async fn spans(tx: &mut Transaction) -> Result<Vec<(String, Span)>, Error> {
+    read_spans(tx, "table {schema}.positions").await
+}
+
+async fn read_spans(tx: &mut Transaction, sql: &'static str) -> Result<Vec<(String, Span)>, Error> {
+    let rows = tx.query_as::<(String, i32, i64, i64, Time, Time)>(sql);
     let span = |(id, partition, first, last, Time(first_at), Time(last_at))| {
         (id, Span { partition, first, last, first_at, last_at })
     };
-    Ok(Some(rows.fetch_all(&mut **tx).await?.into_iter().map(span).collect()))
+    Ok(rows.fetch_all(&mut **tx).await?.into_iter().map(span).collect())
 }
 
 pub async fn add_gap(tx: &mut Transaction, gap: &Gap) -> Result<(), Error> {
@@ -76,6 +89,22 @@ pub async fn add_gap(tx: &mut Transaction, gap: &Gap) -> Result<(), Error> {
         .execute(&mut **tx)
         .await?;
     Ok(())
+}
+
+/// Closes the gaps that had been found by then.
+pub async fn close_gaps(tx: &mut Transaction, at: Timestamp) -> Result<(), Error> {
+    let close = tx.query("update {schema}.gaps set closed_at = now() where closed_at is null and found_at <= $1");
+    close.bind(Time(at)).execute(&mut **tx).await?;
+    Ok(())
+}
+
+/// Whether the broker was found to have lost its newest data in the last minutes.
+pub async fn has_lately_been_truncated(tx: &mut Transaction) -> Result<bool, Error> {
+    let query = tx.query_scalar(
+        "select exists (select from {schema}.gaps where kind = 'truncated' and found_at > now() - interval '5 minutes')
+            and exists (select from {schema}.recovery where verified = '')",
+    );
+    Ok(query.fetch_one(&mut **tx).await?)
 }
 
 pub async fn open_gaps(tx: &mut Transaction) -> Result<i64, Error> {
@@ -123,7 +152,11 @@ pub async fn add_decision(
     subjects: &[envelope::Key],
     note: &str,
 ) -> Result<(), Error> {
-    let sql = "insert into {schema}.decisions (actor, decision, subject, note) select $1, $2, subject, $4 from (values (1)) one left join unnest($3) subject on true";
-    tx.query(sql).bind(actor).bind(decision).bind(subjects).bind(brief(note)).execute(&mut **tx).await?;
-    Ok(())
+    let insert = tx.query_scalar(
+        "insert into {schema}.decisions (actor, decision, subject, note)
+         select $1, $2, subject, $4 from (values (1)) one left join unnest($3) subject on true returning at",
+    );
+    let at = insert.bind(actor).bind(decision).bind(subjects).bind(brief(note)).fetch_one(&mut **tx).await?;
+    let (actor, decision, subjects) = (actor.to_owned(), decision.to_owned(), subjects.to_vec());
+    marks::add(tx, &[Mark::Decision(marks::Decision { at, actor, decision, subjects })]).await
 }

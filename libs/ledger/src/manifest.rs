@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::{Row, postgres::PgRow, types::Json};
 
-use crate::{Error, Ledger, Statement, Transaction, names::Entry};
+use crate::{Error, Ledger, Statement, Time, Transaction, names::Entry};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -22,6 +22,9 @@ pub struct Manifest {
 /// The format of the ledgers that this program reads and writes.
 const FORMAT: i32 = 2;
 
+/// In seconds. Deadlines and retention go by each process's clock, which must therefore be near PostgreSQL's.
+const MAX_SKEW: i64 = 60;
+
 /// The manifest in force. It cannot change until the transaction ends, as [`record`] needs the table to itself.
 pub async fn current(tx: &mut Transaction) -> Result<Manifest, Error> {
     let mut read = Statement::default();
@@ -34,11 +37,17 @@ pub async fn current(tx: &mut Transaction) -> Result<Manifest, Error> {
 
 /// Adds what [`check`] needs to a transaction's first statement.
 pub(crate) fn select(read: &mut Statement) {
+    // `for key share` takes the table lock that `lock` waits for.
     read.with(
-        "in_force as (select format, rules_hash, manifest from {schema}.manifest_history order by number desc limit 1)",
+        "in_force as (
+            select format, rules_hash, manifest from {schema}.manifest_history
+            where not exists (select from {schema}.manifest_history where false for key share)
+            order by number desc limit 1
+         )",
     );
     read.select(
-        "(select format from in_force), (select rules_hash from in_force), current_setting('synchronous_commit')",
+        "(select format from in_force), (select rules_hash from in_force), current_setting('synchronous_commit'), clock_timestamp(),
+         exists (select from {schema}.recovery where verified = {schema}.incarnation()) as is_verified",
     );
 }
 
@@ -54,6 +63,12 @@ pub(crate) async fn check(tx: &mut Transaction, row: &PgRow, rules_hash: Option<
         // A connection keeps the role's settings from when it was made, so this one would outlast their mending.
         tx.discard_connection().await;
         return Err(Error::Asynchronous);
+    }
+    let skew = Timestamp::now().duration_since(row.try_get::<Time, _>("clock_timestamp")?.0).as_secs().abs();
+    if skew > MAX_SKEW {
+        return Err(Error::Clock(skew));
+    } else if tx.ledger.is_for_claims && !row.try_get::<bool, _>("is_verified")? {
+        return Err(Error::Unverified);
     }
     let on_record: Key = row.try_get("rules_hash")?;
     if rules_hash.is_none_or(|hash| hash == on_record) { Ok(()) } else { Err(Error::OtherRules) }
@@ -72,9 +87,10 @@ pub async fn history(ledger: &Ledger) -> Result<Vec<Manifest>, Error> {
 
 const HISTORY: &str = "select manifest, format from {schema}.manifest_history order by number";
 
-/// The history, once the claims in flight have ended. No new one starts until the transaction ends.
+/// The history, once the claims in flight have ended. No new one starts until the transaction ends. This mode of
+/// lock does not wait for a backup.
 pub async fn lock(tx: &mut Transaction) -> Result<Vec<Manifest>, Error> {
-    tx.query("lock table {schema}.manifest_history in access exclusive mode").execute(&mut **tx).await?;
+    tx.query("lock table {schema}.manifest_history in exclusive mode").execute(&mut **tx).await?;
     read_history(tx, HISTORY).await
 }
 
@@ -89,9 +105,31 @@ async fn read_history(tx: &mut Transaction, sql: &'static str) -> Result<Vec<Man
     tx.query_as::<(Json<Manifest>, i32)>(sql).fetch_all(&mut **tx).await?.into_iter().map(read).collect()
 }
 
+/// When `migrate` last recorded other rules than those before.
+pub async fn rules_changed_at(tx: &mut Transaction) -> Result<Option<Timestamp>, Error> {
+    let query = tx.query_scalar::<Option<Time>>(
+        "select max(migrated_at)
+         from (select *, lag(rules_hash) over (order by number) as before from {schema}.manifest_history) manifests
+         where rules_hash <> before",
+    );
+    Ok(query.fetch_one(&mut **tx).await?.map(|time| time.0))
+}
+
+/// When `migrate` last recorded a change among the rules that have had their version raised.
+pub async fn versions_raised_at(tx: &mut Transaction) -> Result<Option<Timestamp>, Error> {
+    let query = tx.query_scalar::<Option<Time>>(
+        "select max(migrated_at)
+         from (
+             select migrated_at, raised, lag(raised) over (order by number) as before
+             from {schema}.manifest_history, jsonb_path_query_array(manifest, '$.names[*] ? (@.version > 1)') as raised
+         ) manifests
+         where raised <> before",
+    );
+    Ok(query.fetch_one(&mut **tx).await?.map(|time| time.0))
+}
+
 /// When the ledger was made.
 pub async fn began(tx: &mut Transaction) -> Result<Timestamp, Error> {
-    let query =
-        tx.query_scalar::<crate::Time>("select migrated_at from {schema}.manifest_history order by number limit 1");
+    let query = tx.query_scalar::<Time>("select migrated_at from {schema}.manifest_history order by number limit 1");
     Ok(query.fetch_optional(&mut **tx).await?.ok_or(Error::NotMigrated)?.0)
 }

@@ -2,11 +2,11 @@ use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
 use sqlx::{
-    Connection, Executor, SqlSafeStr,
+    AssertSqlSafe, Connection, Executor, SqlSafeStr,
     migrate::{Migration, MigrationType, Migrator},
 };
 
-use crate::{Error, Ledger, connection::qualify};
+use crate::{Error, Ledger, Transaction, connection::qualify};
 
 /// The migrations of one folder under `migrations/`, in order.
 #[derive(Clone, Copy)]
@@ -39,8 +39,8 @@ impl Schema {
     };
 }
 
-/// Running services queue behind a migration that waits for a lock. So it waits only briefly, and tries again.
-pub(crate) async fn patiently<T, Try>(work: impl FnMut() -> Try) -> Result<T, Error>
+/// Running services queue behind whatever waits for a table lock. So such work waits only briefly, and is tried again.
+pub async fn patiently<T, Try>(work: impl FnMut() -> Try) -> Result<T, Error>
 where
     Try: Future<Output = Result<T, Error>>,
 {
@@ -48,7 +48,70 @@ where
     work.retry(tries).when(|error| error.is_lock_timeout() || error.is_race()).await
 }
 
+/// A migration that a ledger lacks.
+pub struct Step {
+    kind: &'static str,
+    number: usize,
+    sql: &'static str,
+}
+
+impl Step {
+    pub fn is_first_of_ledger(&self) -> bool {
+        self.number == 1 && [Schema::JOURNAL.kind, "outbox"].contains(&self.kind)
+    }
+}
+
+impl Transaction {
+    /// Makes the ledger's tables in this transaction, which is to be rolled back. An upgrade of the ledger's own format is
+    /// left out, as it would lock what running processes use.
+    pub async fn rehearse(&mut self, ledger: &Ledger, steps: &[Step]) -> Result<(), Error> {
+        let is_new = steps.first().is_some_and(Step::is_first_of_ledger);
+        let is_format =
+            |step: &Step| [Schema::JOURNAL, Schema::INBOX, Schema::EFFECT].iter().any(|own| own.kind == step.kind);
+        let start = is_new.then_some("create schema if not exists {schema}; drop table if exists pg_temp.users_views");
+        for sql in start.into_iter().chain(steps.iter().filter(|step| is_new || !is_format(step)).map(|step| step.sql))
+        {
+            self.execute(sqlx::raw_sql(qualify(sql, ledger.schema()))).await?;
+        }
+        Ok(())
+    }
+}
+
 impl Ledger {
+    /// It fails during a backup if there are any: each would queue for a lock, and the services behind it.
+    pub async fn missing_steps(&self, schemas: &[Schema]) -> Result<Vec<Step>, Error> {
+        let mut missing = Vec::new();
+        for Schema { kind, steps } in schemas {
+            let count = AssertSqlSafe(format!("select count(*) from {}._migrations_{kind}", self.schema()));
+            let applied = match sqlx::query_scalar::<_, i64>(count)
+                .fetch_one(&mut *self.begin().await?)
+                .await
+                .map_err(Error::from)
+            {
+                Err(Error::NotMigrated) => 0,
+                applied => applied? as usize,
+            };
+            missing.extend((1..).zip(*steps).skip(applied).map(|(number, sql)| Step { kind, number, sql }));
+        }
+        // Only a dump keeps a lock on the table of migrations.
+        let mut tx = self.begin().await?;
+        let is_dumped = tx.query_scalar(
+            "select exists (
+                select from pg_locks join pg_database d on d.oid = database and datname = current_database()
+                where relation = to_regclass('{schema}._migrations_journal') and mode = 'AccessShareLock'
+            )",
+        );
+        if !missing.is_empty() && is_dumped.fetch_one(&mut *tx).await? { Err(Error::BeingDumped) } else { Ok(missing) }
+    }
+
+    pub fn shares_database(&self, other: &Self) -> bool {
+        let place = |ledger: &Self| {
+            let server = ledger.pool.connect_options();
+            (server.get_host().to_owned(), server.get_port(), server.get_database().map(str::to_owned))
+        };
+        place(self) == place(other)
+    }
+
     /// Needs a direct connection: the migrator's lock belongs to the session, which PgBouncer does not keep.
     pub async fn migrate(&self, schemas: &[Schema]) -> Result<(), Error> {
         patiently(|| self.try_to_migrate(schemas)).await

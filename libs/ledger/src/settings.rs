@@ -1,4 +1,4 @@
-use std::{num::NonZeroU32, time::Duration};
+use std::time::Duration;
 
 use config::{Fault, Secret, Section};
 use sqlx::{
@@ -9,6 +9,8 @@ use sqlx::{
 use crate::{Ledger, connection::PATIENCE};
 
 const JUST_TRIED: Duration = Duration::from_millis(50);
+
+const MOST_CONNECTIONS: u32 = 1000;
 
 const EXAMPLE: &str = "postgres://user:password@host:5432/database";
 
@@ -34,7 +36,7 @@ impl Settings {
                 "use up to 15 of a-z, 0-9 and _, a letter first",
             );
         }
-        let connections = section.optional("connections").map_or(6, NonZeroU32::get);
+        let connections = section.count("connections", MOST_CONNECTIONS).unwrap_or(6);
         Self { url: section.server_url(EXAMPLE, parse), prefix, connections }
     }
 
@@ -48,7 +50,7 @@ impl Settings {
         Self {
             url: section.secret("url", parse).unwrap_or_else(|| self.url.clone()),
             prefix: self.prefix.clone(),
-            connections: section.optional("connections").map_or(self.connections, NonZeroU32::get),
+            connections: section.count("connections", MOST_CONNECTIONS).unwrap_or(self.connections),
         }
     }
 
@@ -78,6 +80,11 @@ impl Settings {
             Box::pin(async move {
                 if usage.idle_for < JUST_TRIED { Ok(true) } else { connection.ping().await.map(|()| true) }
             })
+        });
+        // A connection's buffers would otherwise stay as large as the largest event that it has carried.
+        let pool = pool.after_release(|connection, _| {
+            connection.shrink_buffers();
+            Box::pin(async { Ok(true) })
         });
         Ok(Ledger::new(pool.connect_lazy_with(options), &schema))
     }

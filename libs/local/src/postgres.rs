@@ -2,7 +2,7 @@ use std::{
     collections::HashMap,
     fs,
     os::unix::fs::{DirBuilderExt, MetadataExt, chown},
-    path::Path,
+    path::{Path, PathBuf},
     process::Command,
 };
 
@@ -16,6 +16,9 @@ pub struct Postgres {
     pub daemon: Daemon,
     pub url: String,
     pub port: u16,
+    folder: PathBuf,
+    /// Where its client programs are.
+    pub programs: PathBuf,
 }
 
 impl Postgres {
@@ -55,13 +58,45 @@ impl Postgres {
         command.arg("-D").arg(&data).args(["-h", "127.0.0.1", "-p", &port.to_string(), "-k", ""]);
         let url = format!("postgres://hooklatch:{}@127.0.0.1:{port}/postgres", fs::read_to_string(&password)?);
         // SIGINT is its fast shutdown; SIGTERM would wait for every client.
-        let mut server = Self { daemon: Daemon::new(command, &folder.join("log"), Signal::SIGINT), url, port };
+        let daemon = Daemon::new(command, &folder.join("log"), Signal::SIGINT);
+        let mut server = Self { daemon, url, port, folder, programs: postgres.canonicalize()?.with_file_name("") };
         server.restart().await?;
         Ok(server)
     }
 
     pub async fn restart(&mut self) -> anyhow::Result<()> {
         self.daemon.start_until("ready to accept connections").await
+    }
+
+    /// A client program, such as `pg_dump`, that connects to this server.
+    pub fn client(&self, name: &str) -> Command {
+        let mut command = Command::new(self.programs.join(name));
+        command.arg("--dbname").arg(&self.url);
+        command
+    }
+
+    /// Makes a replica, which is not started and so lags from now on.
+    pub fn make_replica(&self) -> anyhow::Result<()> {
+        let mut copy = unprivileged(&self.programs.join("pg_basebackup"), &self.folder)?;
+        copy.args([
+            "--dbname",
+            &self.url,
+            "--pgdata=replica",
+            "--checkpoint=fast",
+            "--no-sync",
+            "--write-recovery-conf",
+        ]);
+        let output = copy.output()?;
+        ensure!(output.status.success(), "pg_basebackup failed: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(())
+    }
+
+    /// Loses the server, and starts the replica at its address. That only reads until it is promoted.
+    pub async fn fail_over(&mut self) -> anyhow::Result<()> {
+        self.daemon.end(Signal::SIGQUIT);
+        fs::remove_dir_all(self.folder.join("data"))?;
+        fs::rename(self.folder.join("replica"), self.folder.join("data"))?;
+        self.daemon.start_until("ready to accept read").await
     }
 
     /// The committed transactions that `log_statement = all` has put in the log, each with the text of its round trips.

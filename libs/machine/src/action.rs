@@ -4,7 +4,7 @@ use envelope::{DecisionId, EffectKey, EventKey, KeyBuilder, ResourceKey, Subject
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Effect, Ending, Position, Reason, Status, Text, state::State};
+use crate::{Effect, Ending, Lane, Position, Reason, Status, Text, state::State};
 
 /// Ledgers store an unfinished one as JSON. Rename nothing in it, and give a new field a default.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -63,6 +63,9 @@ pub struct Tally {
     pub has_redo: bool,
     pub owner: Option<Text>,
     pub last_decision: Option<DecisionId>,
+    /// How many [marks](crate::Mark) it has had.
+    #[serde(default)]
+    pub marks: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -72,6 +75,14 @@ pub(crate) struct Task {
     pub position: Option<Position>,
     /// If no attempt has been made by then, a person decides.
     pub hold_after: Option<Timestamp>,
+    #[serde(default)]
+    pub lane: Lane,
+    /// The bytes of its input.
+    #[serde(default)]
+    pub size: u32,
+    /// How often a worker has died or stalled in the middle of its attempt.
+    #[serde(default)]
+    pub lost_leases: u32,
 }
 
 /// A finished action as the history stores it.
@@ -119,6 +130,15 @@ impl Action {
     /// When its event was received, if the action is not finished.
     pub fn received_at(&self) -> Option<Timestamp> {
         self.task.as_ref().map(|task| task.received_at)
+    }
+
+    pub fn lane(&self) -> Lane {
+        self.task.as_ref().map(|task| task.lane).unwrap_or_default()
+    }
+
+    /// The bytes of its input, if it is not finished.
+    pub fn size(&self) -> u32 {
+        self.task.as_ref().map_or(0, |task| task.size)
     }
 
     /// Whether an attempt that is over may have had its effect.

@@ -33,6 +33,7 @@ pub struct Unfinished {
     in_doubt: bool,
     has_input: bool,
     hold_after: Option<Timestamp>,
+    size: u32,
     claim: Option<Claim>,
 }
 
@@ -125,7 +126,14 @@ impl Unfinished {
             };
             Position { event_id, number: position, stage, role, parts, values, tiebreak }
         });
-        let task = Some(Task { received_at, position, hold_after: self.hold_after });
+        let task = Some(Task {
+            received_at,
+            position,
+            hold_after: self.hold_after,
+            lane: Default::default(),
+            size: self.size,
+            lost_leases: 0,
+        });
         Action { origin: self.origin, tally: self.tally, state, task }
     }
 }

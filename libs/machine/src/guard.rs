@@ -21,6 +21,8 @@ pub enum Guard {
     Terms,
     /// Planning one action again does not bring back its event's other actions, whose records may have been pruned.
     Pruned,
+    /// Attempts and decisions are published as marks, so that a restored ledger can read them back.
+    Marks,
 }
 
 #[cfg(debug_assertions)]

@@ -8,6 +8,7 @@ mod action;
 mod commands;
 pub mod format_1;
 mod guard;
+mod lane;
 mod order;
 mod outcome;
 mod policy;
@@ -27,9 +28,11 @@ pub use commands::{
     erase::Erased,
     plan::{Content, Offer, Plan, Work, is_erased},
     replay::{Replay, Replayed, Ruling, Verdict},
+    restore::{Forgotten, Mark},
     tie::Reading,
 };
 pub use guard::Guard;
+pub use lane::Lane;
 pub use order::{Position, Role, Stage};
 pub use outcome::{Done, Guarantee, Outcome};
 pub use policy::{Policy, Terms};
@@ -42,6 +45,13 @@ pub use state::{Effect, Ending, Status};
 /// Applies one command. After a refusal, the slice is as it was.
 pub fn step(slice: &mut Slice, command: Command, policy: &Policy, now: Timestamp) -> Result<Answer, Refusal> {
     use commands::*;
+    // Each of these relies on the ledger knowing of every attempt.
+    let needs_all_attempts =
+        matches!(command, Command::Lease(..) | Command::MarkSending(..) | Command::Expire(_) | Command::Decide(..));
+    if slice.is_unverified && needs_all_attempts {
+        return Err(Refusal::Unverified);
+    }
+    let to_mark = restore::to_mark(slice, &command, policy);
     let answer = match command {
         Command::Plan(offer) => plan::plan(slice, offer, policy, now),
         Command::Replay(offer, replay) => replay::replay(slice, offer, &replay, policy, now),
@@ -59,7 +69,12 @@ pub fn step(slice: &mut Slice, command: Command, policy: &Policy, now: Timestamp
         Command::Import(key) => import::import(slice, key, now),
         Command::Erase(key) => erase::action(slice, key, now),
         Command::EraseValues(key) => erase::values(slice, key),
+        Command::Recall { mark, is_last_reading } => restore::recall(slice, &mark, is_last_reading, policy, now),
+        Command::Doubt(key, forgotten) => restore::doubt(slice, key, forgotten, policy, now),
     }?;
     slice.put_in_order(now);
+    if let Some(key) = to_mark.filter(|_| !matches!(answer, Answer::NotLeased | Answer::TooLate)) {
+        slice.mark(key);
+    }
     Ok(answer)
 }

@@ -199,6 +199,14 @@ impl<'a> Contest<'a> {
         applied.chain(in_doubt).chain(own).map(|(name, value)| (name.clone(), value.clone())).collect()
     }
 
+    /// Whether the rival is only waiting for the action. A terminal state that is undone in some parts and not in others is
+    /// both newer and older, and two such actions in doubt must not wait for each other.
+    fn blocks(&self, action: &Action, (rival, position): Entrant) -> bool {
+        let is_ahead =
+            |name: &String| self.parts[&**name].best_in_doubt.is_some_and(|best| best.0.key() == action.key());
+        rival.status() == crate::Status::Pending && position.parts.keys().any(is_ahead)
+    }
+
     pub fn standing(&self, action: &Action) -> Standing {
         let Some(position) = action.position() else { return Standing::Leads(Vec::new()) };
         if Guard::Position.is_off() {
@@ -222,7 +230,9 @@ impl<'a> Contest<'a> {
                         return Standing::Tied(reason);
                     }
                     // The newer state may be at the destination already, so nothing older may follow it.
-                    if let Some(rival) = part.best_in_doubt.filter(is_stronger) {
+                    if let Some(rival) =
+                        part.best_in_doubt.filter(is_stronger).filter(|rival| !self.blocks(action, *rival))
+                    {
                         return Standing::Outranked(Reason::Outranked { event: Text::from(&rival.1.event_id) });
                     }
                     // If it runs for another part, it writes this one too: the rival may never be applied.

@@ -21,6 +21,10 @@ impl Guarantee {
     pub const KEYED: Self = Self::Repeatable { window: Some(Duration::from_secs(23 * 3600)) };
     pub const UPSERT: Self = Self::Repeatable { window: None };
 
+    pub fn is_repeatable(self) -> bool {
+        matches!(self, Self::Repeatable { .. })
+    }
+
     pub fn word(self) -> &'static str {
         match self {
             Self::Repeatable { window: Some(_) } => "keyed",
@@ -48,6 +52,11 @@ pub enum Outcome {
     /// Certainly not done, and the trouble is the destination's, not this action's. The reason is also logged, so it
     /// must not hold anything from an event.
     Pause {
+        reason: String,
+        after: Option<Duration>,
+    },
+    /// The same, where the trouble may be only that of the action's lane, such as one tenant's credentials.
+    PauseLane {
         reason: String,
         after: Option<Duration>,
     },
@@ -99,7 +108,7 @@ impl Outcome {
             Self::Retry { .. } => "retry",
             Self::Rejected(_) => "rejected",
             Self::Unknown(_) | Self::Inconclusive(_) => "unknown",
-            Self::Pause { .. } => "pause",
+            Self::Pause { .. } | Self::PauseLane { .. } => "pause",
         }
     }
 
@@ -111,7 +120,8 @@ impl Outcome {
             | Self::Rejected(reason)
             | Self::Unknown(reason)
             | Self::Inconclusive(reason)
-            | Self::Pause { reason, .. } => Some(reason),
+            | Self::Pause { reason, .. }
+            | Self::PauseLane { reason, .. } => Some(reason),
         }
     }
 }

@@ -71,6 +71,13 @@ pub struct Terms {
     pub destination: Key,
 }
 
+impl Terms {
+    /// A transactional effect has no destination but its ledger's own database.
+    pub fn is_transactional(&self) -> bool {
+        self.destination.is_nil()
+    }
+}
+
 /// An attempt may have had its effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Doubt {

@@ -103,6 +103,8 @@ pub enum Reason {
     KeyForgotten,
     #[strum(to_string = "an attempt may have arrived, and the effect's destination or guarantee has changed since")]
     DestinationChanged,
+    #[strum(to_string = "the ledger was restored, and has forgotten an attempt that may have been made")]
+    Forgotten,
     #[strum(to_string = "{doubt} (lookup: {detail})")]
     NotFound { doubt: Box<Reason>, detail: Text },
 
@@ -129,6 +131,8 @@ pub enum Reason {
     RedoCancelled { replay: ReplayId },
     #[strum(to_string = "its subject was erased")]
     Erased,
+    #[strum(to_string = "the ledger was restored, and has read this state back from the stream")]
+    Restored,
 
     /// Format 1 stored only the text.
     #[strum(to_string = "{detail}")]

@@ -9,7 +9,7 @@ use envelope::{EffectKey, EventKey, Key, LeaseId, ReplayId, ResourceKey, Subject
 use jiff::Timestamp;
 
 use crate::{
-    Action, Attempt, Content, Guard, Position, Receipt, Refusal, Replayed, Resource, Status, Text, Verdict,
+    Action, Attempt, Content, Guard, Mark, Position, Receipt, Refusal, Replayed, Resource, Status, Text, Verdict,
     order::{Contest, Standing, Tiebreak},
     reason::Reason,
     state::{Pending, State},
@@ -41,6 +41,10 @@ pub struct Needs {
 pub struct Slice {
     /// Whether the effect may make no attempt.
     pub is_paused: bool,
+    /// The ledger may have been restored, and has yet to be compared with the stream.
+    pub is_unverified: bool,
+    /// A restore has lost all record of the attempts from before this time.
+    pub blind_until: Option<Timestamp>,
     pub claimed: HashSet<EventKey>,
     pub receipts: HashMap<EventKey, Receipt>,
     /// Keys that are taken, though no action has them: they were imported, or their history has expired.
@@ -76,6 +80,7 @@ pub struct Changes {
     pub late_reports: Vec<(EffectKey, LeaseId, Text)>,
     pub replayed: Vec<Replayed>,
     pub moves: Vec<Move>,
+    pub marks: Vec<Mark>,
 }
 
 /// A change of an action's status. A new action comes from none.
@@ -114,6 +119,16 @@ impl Slice {
 
     pub fn changes(&self) -> &Changes {
         &self.changes
+    }
+
+    /// For a caller that publishes the marks itself, so that they need not be stored.
+    pub fn take_marks(&mut self) -> Vec<Mark> {
+        std::mem::take(&mut self.changes.marks)
+    }
+
+    pub(crate) fn mark(&mut self, key: EffectKey) {
+        self.edit(key).tally.marks += 1;
+        self.changes.marks.push(Mark::of(&self.actions[&key]));
     }
 
     /// Adds to `needs` what the slice has turned out to lack, and gives whether there was any.

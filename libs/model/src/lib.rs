@@ -9,6 +9,7 @@ mod life;
 mod memory;
 mod reference;
 mod rest;
+mod restore;
 mod rules;
 mod world;
 

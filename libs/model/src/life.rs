@@ -60,6 +60,13 @@ pub(crate) enum Happening {
     Erase(u8),
     /// So many days pass, and the history is pruned.
     Prune(u32),
+    Backup,
+    /// The ledger goes back to the backup, and recovers. So many of the last outcomes had not reached the stream. If it
+    /// `is_blind`, the recovery does not trust the stream to have all marks.
+    Restore {
+        lost_outcomes: usize,
+        is_blind: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -152,5 +159,7 @@ fn happening() -> impl Strategy<Value = Happening> {
         1 => pick().prop_map(Import),
         1 => (0..3_u8).prop_map(Erase),
         2 => select(&[30, 135]).prop_map(Prune),
+        4 => Just(Backup),
+        4 => (0..3_usize, prop::bool::weighted(0.2)).prop_map(|(lost_outcomes, is_blind)| Restore { lost_outcomes, is_blind }),
     ]
 }

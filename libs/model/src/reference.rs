@@ -27,6 +27,11 @@ impl Reference {
         self.versions.entry(job).or_default().insert(version);
     }
 
+    /// A recovery plans an event again, perhaps with other rules. That must not make anything happen a second time.
+    pub fn allow_once(&mut self, job: Job, version: u32) {
+        self.versions.entry(job).or_insert_with(|| [version].into());
+    }
+
     pub fn redo(&mut self, key: EffectKey, jobs: &[Job]) {
         self.attempts.remove(&key);
         self.forbidden.remove(&key);

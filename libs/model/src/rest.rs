@@ -15,6 +15,8 @@ impl World {
             self.go(0, Fate::Succeeds)?;
             self.report(0)?;
         }
+        // A restore can leave a lease that no worker has.
+        self.happen(&Happening::Wait(40))?;
         for _ in 0..100 {
             self.work_off()?;
             let troubled = self.keys(|action| action.status().needs_a_person());

@@ -115,8 +115,13 @@ impl Rules {
 
 /// The input names the event, which is all that the destination needs.
 fn work(received: &Received) -> Work {
-    let mut work =
-        Work { input: received.index.to_string().into(), resource: None, not_before: None, hold_after: None };
+    let mut work = Work {
+        input: received.index.to_string().into(),
+        lane: Default::default(),
+        resource: None,
+        not_before: None,
+        hold_after: None,
+    };
     match received.event {
         Event::Invoice { .. } => work.hold_after = Some(received.at + MAX_AGE),
         Event::Order => work.not_before = Some(received.at + Duration::from_secs(3)),

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use envelope::{EffectKey, Key, LeaseId};
+use envelope::{EffectKey, Key, LeaseId, SubjectKey};
 use jiff::Timestamp;
 use machine::{
     Action, Answer, Choice, Command, Decision, Guarantee, Needs, Outcome, Policy, Reading, Refusal, Replay, Replayed,
@@ -17,6 +17,7 @@ use crate::{
     Checked, Life, Memory, ensure,
     life::{Event, Fate, Happening},
     reference::Reference,
+    restore::{Backup, Message},
     rules::{self, Job, Received, Rules},
 };
 
@@ -38,7 +39,7 @@ pub struct Step {
 
 #[derive(Default)]
 pub struct World {
-    /// Each change of status that the machine has made. A new action comes from none.
+    /// Each change of status that the machine has made, except in a recovery. A new action comes from none.
     pub moves: BTreeSet<(Option<Status>, Status)>,
     pub commands: u64,
     /// Only if asked for.
@@ -54,8 +55,11 @@ pub struct World {
     /// Resources that a person or another system has said something untrue of, so that their state proves nothing.
     pub(crate) lied_about: BTreeSet<u8>,
     pub(crate) workers: Vec<Call>,
-    events: Vec<Event>,
-    rules: Rules,
+    pub(crate) backup: Option<Backup>,
+    /// While it is, the ledger may say what is not so.
+    pub(crate) is_recovering: bool,
+    pub(crate) events: Vec<Event>,
+    pub(crate) rules: Rules,
     on_their_way: Vec<(Timestamp, Call)>,
     /// What has landed: each action, with its idempotency key and where.
     landed: BTreeSet<(EffectKey, EffectKey, Key)>,
@@ -82,7 +86,8 @@ impl World {
     /// Lives the life, lets the effect come to rest, and gives the first broken promise.
     pub fn live(&mut self, life: &Life) -> Checked {
         self.now = Timestamp::from_second(1_800_000_000).expect("a time in range");
-        (self.events, self.policy.terms.guarantee) = (life.events.clone(), life.guarantee);
+        (self.events, self.policy.terms) =
+            (life.events.clone(), Terms { guarantee: life.guarantee, destination: Key::from_u128(1) });
         self.policy.revisions = [self.rules.revision()].into();
         life.happenings.iter().try_for_each(|happening| self.happen(happening))?;
         self.check_at_rest()
@@ -132,15 +137,19 @@ impl World {
             Happening::Decide { action, decision, twice } => {
                 choose(self.keys(|_| true), action).map_or(Ok(()), |key| self.decide(key, decision, twice))?;
             }
+            Happening::Backup => self.back_up(),
+            Happening::Restore { lost_outcomes, is_blind } => self.restore(lost_outcomes, is_blind)?,
             Happening::Pause(is_paused) => self.ledger.is_paused = is_paused,
             Happening::ChangeRules(change) => {
                 self.rules.change(change);
+                self.backup.iter_mut().for_each(|backup| backup.has_other_rules = true);
                 self.policy.revisions = [self.rules.revision()].into();
             }
             Happening::ChangeDestination(guarantee, place) => {
                 // What is on its way to the old destination cannot disturb the new one.
                 self.land_all_until(Timestamp::MAX);
-                self.policy.terms = Terms { guarantee, destination: Key::from_u128(place.into()) };
+                self.backup = None;
+                self.policy.terms = Terms { guarantee, destination: Key::from_u128(u128::from(place) + 1) };
             }
             Happening::Replay { events, page } => {
                 // As `retention.payloads` has it, only recent events and those with work left can be replayed.
@@ -161,14 +170,14 @@ impl World {
             Happening::Prune(days) => {
                 self.wait(days * DAY)?;
                 self.ledger.prune(self.now - self.policy.history, self.now);
-                self.is_pruned = true;
+                (self.is_pruned, self.backup) = (true, None);
                 self.transact([])?;
             }
         }
         Ok(())
     }
 
-    fn transact(&mut self, commands: impl IntoIterator<Item = Command>) -> Checked<Answers> {
+    pub(crate) fn transact(&mut self, commands: impl IntoIterator<Item = Command>) -> Checked<Answers> {
         Ok(self.transact_replay(commands.into_iter().collect())?.0)
     }
 
@@ -180,7 +189,9 @@ impl World {
         let answers = Vec::from_iter(commands.iter().map(step));
         self.ledger.store(&slice, now);
         self.commands += commands.len() as u64;
-        self.moves.extend(slice.changes().moves.iter().map(|change| (change.from, change.to)));
+        let moves = slice.changes().moves.iter().filter(|_| !self.is_recovering);
+        self.moves.extend(moves.map(|change| (change.from, change.to)));
+        self.publish(&commands, &answers, &slice.changes().marks);
         let is_pruned = std::mem::take(&mut self.is_pruned);
         if let Some(steps) = &mut self.steps {
             let (policy, answers, after) = (self.policy.clone(), answers.clone(), self.ledger.clone());
@@ -190,7 +201,7 @@ impl World {
         let mut running = BTreeSet::new();
         for (key, (action, _)) in &self.ledger.actions {
             let says_nothing_happened = matches!(action.status(), Status::Dead | Status::Withdrawn);
-            ensure(!(says_nothing_happened && self.reference.may_have_happened(*key)), || {
+            ensure(self.is_recovering || !(says_nothing_happened && self.reference.may_have_happened(*key)), || {
                 format!("{}, though it may have happened: {key}", action.status())
             })?;
             let resource = action.origin().resource.filter(|_| action.status() == Status::Running);
@@ -424,9 +435,14 @@ impl World {
 
     fn erase(&mut self, number: usize) -> Checked {
         let subject = rules::subject(number);
-        self.ledger.tombstones.insert(subject, self.now);
-        let actions = self.keys(|action| action.origin().event.subject == Some(subject));
         self.reference.wanted.retain(|index| rules::subject(*index) != subject);
+        self.backup.iter_mut().for_each(|backup| backup.stream.push(Message::Erased(subject, self.now)));
+        self.erase_at(subject, self.now)
+    }
+
+    pub(crate) fn erase_at(&mut self, subject: SubjectKey, at: Timestamp) -> Checked {
+        self.ledger.tombstones.insert(subject, at);
+        let actions = self.keys(|action| action.origin().event.subject == Some(subject));
         self.transact(actions.into_iter().map(Command::Erase).chain([Command::EraseValues(rules::resource(0))]))
             .map(drop)
     }

@@ -90,6 +90,15 @@ mod without_its_fix {
     }
 
     #[test]
+    fn case_67_a_restored_ledger_repeats_what_it_has_forgotten() {
+        let fault = fault(Guard::Marks);
+        assert!(
+            ["attempted twice", "though it may have happened", "done again"].iter().any(|text| fault.contains(text)),
+            "{fault}"
+        );
+    }
+
+    #[test]
     fn case_58_a_replan_repeats_a_pruned_action() {
         let fault = fault(Guard::Pruned);
         assert!(fault.starts_with("attempted twice") || fault.starts_with("done again under another key"), "{fault}");

@@ -5,6 +5,7 @@ use std::{
 
 use config::Section;
 use minijinja::{Environment, ErrorKind, UndefinedBehavior, Value, value::ValueKind};
+use serde::{Serialize, Serializer, ser::SerializeSeq};
 
 use crate::{Context, filters, payload, source};
 
@@ -156,7 +157,7 @@ impl Expression {
     pub fn json(&self, context: &Context) -> Result<Option<serde_json::Value>, Error> {
         let value = self.value(context)?;
         (!value.is_undefined())
-            .then(|| to_json(&value))
+            .then(|| serde_json::to_value(AsJson(value)))
             .transpose()
             .map_err(|error| Error(format!("{}: {error}", self.what)))
     }
@@ -164,6 +165,13 @@ impl Expression {
     /// The same where the event must have the field. It may be null.
     pub fn required_json(&self, context: &Context) -> Result<serde_json::Value, Error> {
         self.json(context)?.ok_or_else(|| Error(format!("{} is missing", self.what)))
+    }
+
+    /// The same as text, which a large value needs far less memory for.
+    pub fn required_json_text(&self, context: &Context) -> Result<Box<serde_json::value::RawValue>, Error> {
+        let value = Some(self.value(context)?).filter(|value| !value.is_undefined());
+        let value = value.ok_or_else(|| Error(format!("{} is missing", self.what)))?;
+        serde_json::value::to_raw_value(&AsJson(value)).map_err(|error| Error(format!("{}: {error}", self.what)))
     }
 
     pub fn is_true(&self, context: &Context) -> Result<bool, Error> {
@@ -198,14 +206,29 @@ pub fn join_identifier(parts: &[String]) -> String {
 }
 
 /// A value as JSON. An integer past 64 bits becomes a string, so that it keeps every digit.
-fn to_json(value: &Value) -> Result<serde_json::Value, Error> {
-    let members = || value.try_iter().into_iter().flatten();
-    match value.kind() {
-        ValueKind::Seq | ValueKind::Iterable => members().map(|element| to_json(&element)).collect(),
-        ValueKind::Map => {
-            members().map(|name| Ok((name.to_string(), to_json(&value.get_item(&name).unwrap_or_default())?))).collect()
+struct AsJson(Value);
+
+impl Serialize for AsJson {
+    fn serialize<S: Serializer>(&self, json: S) -> Result<S::Ok, S::Error> {
+        let Self(value) = self;
+        match value.kind() {
+            ValueKind::Seq | ValueKind::Iterable => {
+                let (mut list, mut result) = (json.serialize_seq(None)?, Ok(()));
+                payload::for_each_element(value, |element| {
+                    if result.is_ok() {
+                        result = list.serialize_element(&Self(element));
+                    }
+                });
+                result.and_then(|()| list.end())
+            }
+            ValueKind::Map => {
+                let member = |name: Value| (name.to_string(), Self(payload::member(value, &name)));
+                json.collect_map(value.try_iter().into_iter().flatten().map(member))
+            }
+            ValueKind::Number => {
+                serde_json::to_value(value).unwrap_or_else(|_| value.to_string().into()).serialize(json)
+            }
+            _ => value.serialize(json),
         }
-        ValueKind::Number => Ok(serde_json::to_value(value).unwrap_or_else(|_| value.to_string().into())),
-        _ => serde_json::to_value(value).map_err(|error| Error(error.to_string())),
     }
 }

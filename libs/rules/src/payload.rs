@@ -57,13 +57,33 @@ impl Span {
     }
 
     fn open(&self, child: &Child) -> Value {
-        child.1.get_or_init(|| Span { range: child.0.clone(), ..self.clone() }.value()).clone()
+        child.1.get_or_init(|| self.at(child)).clone()
+    }
+
+    fn at(&self, child: &Child) -> Value {
+        Span { range: child.0.clone(), ..self.clone() }.value()
     }
 }
 
 /// Where `value` stands in its payload, if it is one of the payload's own lists.
 pub(crate) fn list_range(value: &Value) -> Option<Range<usize>> {
     Some(value.downcast_object_ref::<Array>()?.0.range.clone())
+}
+
+/// Visits the elements of a list. Those of a payload are not kept open afterwards, as a rule's lookups are, so that walking
+/// through a large one takes little memory.
+pub(crate) fn for_each_element(list: &Value, mut visit: impl FnMut(Value)) {
+    match list.downcast_object_ref::<Array>() {
+        Some(Array(span, _)) => span.json().for_each_element(|element| visit(span.at(&span.child(element)))),
+        None => list.try_iter().into_iter().flatten().for_each(visit),
+    }
+}
+
+/// The same for one member of an object.
+pub(crate) fn member(object: &Value, name: &Value) -> Value {
+    let of_payload =
+        object.downcast_object_ref::<Map>().and_then(|map| Some(map.0.at(map.members().get(name.as_str()?)?)));
+    of_payload.or_else(|| object.get_item(name).ok()).unwrap_or_default()
 }
 
 /// An integer keeps every digit: past 128 bits, as text.

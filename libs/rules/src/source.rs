@@ -10,6 +10,8 @@ use minijinja::{
 
 const FACTS: [&str; 7] = ["id", "type", "source", "tenant", "account", "object_id", "occurred_at"];
 
+const LONGEST_CHAIN: usize = 500;
+
 /// A problem and its fix.
 pub(crate) type Fault = (String, String);
 
@@ -17,6 +19,7 @@ pub(crate) type Fault = (String, String);
 /// of such a comparison therefore goes through [`comparable`]. A source that cannot be read is left to the compiler.
 pub(crate) fn prepare(environment: &Environment, source: &str, is_expression: bool) -> Result<String, Fault> {
     let tokens = Vec::from_iter(tokenize(source, is_expression, Default::default()).map_while(Result::ok));
+    check_length(tokens.iter().map(|(token, _)| token))?;
     let (mut prepared, mut copied) = (String::new(), 0);
     // For each open bracket, whether the right side of a comparison is being read in it.
     let mut comparing = vec![false];
@@ -46,6 +49,31 @@ pub(crate) fn prepare(environment: &Environment, source: &str, is_expression: bo
         }
     }
     Ok(format!("{prepared}{}{}", &source[copied..], if comparing == [true] { "|comparable" } else { "" }))
+}
+
+/// MiniJinja compiles a chain of operators by recursion, so a very long one would overflow the stack.
+fn check_length<'a>(tokens: impl Iterator<Item = &'a Token<'a>>) -> Result<(), Fault> {
+    // For each open bracket, the length of the chain that is being read in it.
+    let (mut chains, mut branches) = (vec![0], 0);
+    for token in tokens {
+        match token {
+            Token::ParenOpen | Token::BracketOpen | Token::BraceOpen => {
+                chains.last_mut().into_iter().for_each(|chain| *chain += 1);
+                chains.push(0);
+            }
+            Token::ParenClose | Token::BracketClose | Token::BraceClose if chains.len() > 1 => _ = chains.pop(),
+            Token::Comma | Token::VariableEnd | Token::BlockEnd => {
+                chains.last_mut().into_iter().for_each(|chain| *chain = 0)
+            }
+            Token::Ident("elif") => branches += 1,
+            _ => chains.last_mut().into_iter().for_each(|chain| *chain += 1),
+        }
+        if chains.iter().sum::<usize>().max(branches) > LONGEST_CHAIN {
+            let problem = format!("it has more than {LONGEST_CHAIN} operators and values in a row");
+            return Err((problem, "shorten it; `in [...]` can take the place of many `or`".into()));
+        }
+    }
+    Ok(())
 }
 
 /// Shopify and Paddle send amounts as text.

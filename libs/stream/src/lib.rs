@@ -8,7 +8,7 @@ mod publisher;
 mod security;
 mod settings;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -39,7 +39,7 @@ pub struct Outgoing {
 }
 
 /// What the stream holds now.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Extent {
     pub stream_id: String,
     pub partitions: Vec<Partition>,
@@ -49,6 +49,8 @@ pub struct Extent {
     pub has_history: bool,
     /// How long messages are kept, if there is a limit.
     pub retention: Option<std::time::Duration>,
+    /// The bytes that it holds and the most that it can, if it refuses messages when it is full.
+    pub fill: Option<(u64, u64)>,
 }
 
 #[derive(Clone, Debug)]
@@ -79,6 +81,10 @@ pub trait Stream: Send + Sync {
     /// Checks that the stream exists and is set up to keep what it acknowledges.
     async fn inspect(&self) -> Result<Extent, Error>;
 
+    /// The settings under which the broker can lose what it has acknowledged, each with its remedy. There are none if the
+    /// operator has accepted them.
+    async fn risks(&self) -> Result<Vec<String>, Error>;
+
     /// Returns once the broker has acknowledged every envelope.
     async fn publish(&self, envelopes: Vec<Outgoing>) -> Result<(), Error>;
 
@@ -86,6 +92,15 @@ pub trait Stream: Send + Sync {
     async fn subscribe(&self, consumer: &str) -> Result<Box<dyn Subscription>, Error>;
 
     async fn backlog(&self, consumer: &str) -> Result<Backlog, Error>;
+
+    /// By partition, the offset below which the consumer has acknowledged every message.
+    async fn acknowledged(&self, consumer: &str) -> Result<BTreeMap<i32, i64>, Error>;
+
+    /// Reads one batch from the start of `offsets`, without moving the consumer. It leaves out what has expired.
+    async fn read(&self, consumer: &str, partition: i32, offsets: Range<i64>) -> Result<Batch, Error>;
+
+    /// When the message at this offset was stored, if there is one. It tells a message from a later one in the same place.
+    async fn stored_at(&self, consumer: &str, partition: i32, offset: i64) -> Result<Option<Timestamp>, Error>;
 }
 
 /// After an error, close the subscription and make a new one.

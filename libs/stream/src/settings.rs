@@ -1,6 +1,7 @@
-use std::{num::NonZeroU32, time::Duration};
+use std::time::Duration;
 
 use config::{Hidden, Secret, Section, Size};
+use url::Url;
 
 use crate::{
     address::{self, Address},
@@ -23,6 +24,13 @@ pub struct Settings {
     pub(crate) partitions: Option<u32>,
     /// How long the broker waits for a silent consumer before it gives that consumer's messages to another.
     pub(crate) takeover: Duration,
+    /// NATS's monitoring port, which shows whether it syncs each message.
+    pub(crate) monitor_url: Option<Secret<Url>>,
+    /// The operator's word for the same.
+    pub(crate) syncs: bool,
+    /// The operator accepts settings under which the broker can lose events.
+    pub(crate) accepts_loss: bool,
+    pub(crate) oauth: Option<kafka::oauth::Settings>,
     /// Further librdkafka properties.
     pub(crate) kafka: Vec<(String, Secret<Hidden>)>,
 }
@@ -39,6 +47,10 @@ impl Settings {
             }
             Some(name)
         };
+        let takeover = section.optional("takeover").unwrap_or(Duration::from_secs(10));
+        if !(Duration::from_millis(100)..=Duration::from_secs(1800)).contains(&takeover) {
+            section.fault("takeover", "the brokers cannot work with this time", "write one from \"100ms\" to \"30m\"");
+        }
         Self {
             url: section.server_url(address::EXAMPLE, Address::parse),
             security: Security::read(&section),
@@ -46,9 +58,16 @@ impl Settings {
             consumer_prefix: name("consumer_prefix"),
             retention: section.optional("retention"),
             max_size: section.optional("max_size").map(|Size(bytes)| bytes),
-            replicas: section.optional("replicas").map(NonZeroU32::get),
-            partitions: section.optional("partitions").map(NonZeroU32::get),
-            takeover: section.optional("takeover").unwrap_or(Duration::from_secs(10)),
+            replicas: section.count("replicas", 15),
+            partitions: section.count("partitions", 10_000),
+            takeover,
+            monitor_url: section.secret("monitor_url", |text| {
+                let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+                url.ok_or_else(|| "write a URL such as \"http://nats:8222\"".to_owned())
+            }),
+            syncs: section.optional("syncs").unwrap_or(false),
+            accepts_loss: section.optional("accept_loss").unwrap_or(false),
+            oauth: kafka::oauth::Settings::read(&section),
             kafka: kafka::read_properties(&section.section("kafka"), ""),
         }
     }

@@ -3,6 +3,7 @@ use std::sync::{Arc, Mutex};
 use axum::{
     Router,
     body::Bytes,
+    extract::DefaultBodyLimit,
     http::{HeaderMap, Method, Uri},
     response::IntoResponse,
 };
@@ -57,7 +58,9 @@ impl StandIn {
             tokio::spawn(answer(request)).await.unwrap().into_response()
         };
         let mut task = JoinSet::new();
-        task.spawn(axum::serve(listener, Router::new().fallback(receive)).into_future());
+        task.spawn(
+            axum::serve(listener, Router::new().fallback(receive).layer(DefaultBodyLimit::disable())).into_future(),
+        );
         Self { url: format!("http://127.0.0.1:{port}"), port, requests, _task: task }
     }
 

@@ -143,7 +143,8 @@ impl Round {
         HASTE.into_iter().map(|(key, _)| key).chain(["kind"]).for_each(|key| _ = section.has(key));
         let definition =
             document.finish(define(&Setup::new(&named, &section, &shared))).unwrap_or_else(|faults| panic!("{faults}"));
-        effect::program::migrate(&shared, None, &[&definition]).await.unwrap();
+        let parts = effect::program::Installation { effects: vec![&definition], ..Default::default() };
+        effect::program::migrate(&shared, parts, Default::default()).await.unwrap();
 
         let (consumer, stream) = (definition.consumer().unwrap(), stream::open(&shared.stream).unwrap());
         Self {

@@ -34,6 +34,8 @@ function health(effect) {
   if (effect.unreachable) return badge("unreachable");
   if (effect.pauses.length) return badge("paused");
   if (effect.gaps.length) return badge("gap");
+  if (effect.is_unverified) return badge("behind", "recovering");
+  if (effect.restores.length) return badge("failed", "restored");
   if (effect.pruning_failure || effect.overdue_erasures) return badge("failed", "upkeep fails");
   if (effect.lag_messages === null) return badge("unreachable", "no broker");
   return badge(Date.now() - Date.parse(effect.lag_since) > 60_000 ? "behind" : "healthy");
@@ -60,7 +62,20 @@ function troubles(consumer, isEffect) {
       h(".tools", {}, isEffect && h("a.button.small", { href }, "Replay"), button("Close", close, ".small"));
     return notice("bad", `${name} has a gap (${kind}) from ${after} to ${before}.`, tools);
   };
+  const acknowledge = () =>
+    ask(
+      { title: "Acknowledge the restore", text: "This covers every ledger that has recovered.", verb: "Acknowledge" },
+      (fields) => post("restores/acknowledge", fields),
+    );
+  const restore = (found) =>
+    notice(
+      "bad",
+      `The ledger of ${name} was restored to about ${found.restored_to}. It has read ${found.events} events again, and ${found.in_doubt} actions are in doubt.`,
+      isOperator() && found.finished_at && h(".tools", {}, button("Acknowledge", acknowledge, ".small")),
+    );
   return [
+    consumer.is_unverified && notice("warn", `${name} waits until it has compared its ledger with the stream.`),
+    consumer.restores.map(restore),
     consumer.unreachable && notice("bad", `The ledger of ${name} cannot be read: ${consumer.unreachable}`),
     consumer.pauses.map((pause) => notice("warn", `${name} is paused by the ${pause.kind}: ${pause.reason}`)),
     consumer.gaps.map(gap),
@@ -118,6 +133,7 @@ export async function overview({ since = "24h" }) {
         is_silent &&
         notice("warn", `${name} has fallen silent.`, h("a.button.small", { href: "#/reconcile" }, "Reconcile")),
     ),
+    status.stream_risks.map((risk) => notice("bad", `The broker can lose events: ${risk}`)),
     troubles(status.inbox, false),
     status.effects.map((effect) => troubles(effect, true)),
     h(".tiles", {}, tiles),

@@ -22,6 +22,7 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use crate::{Admin, Error, Result};
 
 const COOKIE: &str = "hooklatch_session";
+const SHORTEST_TOKEN: usize = 12;
 const SESSION_SECONDS: i64 = 12 * 3600;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
@@ -43,7 +44,13 @@ impl Token {
     pub(crate) fn read(section: &Section) -> Option<Self> {
         let name = section.required::<Name>("name", "\"ops\"");
         let role = section.required_choice("role", &[("viewer", Role::Viewer), ("operator", Role::Operator)]);
-        Some(Self { secret: section.required_secret("secret", Hidden::parse)?, name: name?.0, role: role? })
+        let parse = |text: &str| match text.chars().count() {
+            ..SHORTEST_TOKEN => Err(format!(
+                "a token of fewer than {SHORTEST_TOKEN} characters can be guessed; make one with `openssl rand -hex 24`"
+            )),
+            _ => Hidden::parse(text),
+        };
+        Some(Self { secret: section.required_secret("secret", parse)?, name: name?.0, role: role? })
     }
 
     pub(crate) fn resolve(&self) -> Result<Key, config::Fault> {

@@ -1,9 +1,10 @@
-//! Pausing an effect, and closing a consumer's gaps.
+//! Pausing an effect, closing a consumer's gaps, and acknowledging restores.
 
 use std::sync::Arc;
 
 use axum::{Json, extract::Path, http::StatusCode};
-use ledger::{effect::pauses, journal};
+use jiff::Timestamp;
+use ledger::{effect::pauses, journal, restores};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
@@ -16,7 +17,11 @@ pub struct Note {
 }
 
 pub(crate) fn router() -> OpenApiRouter<Arc<Admin>> {
-    OpenApiRouter::new().routes(routes!(pause)).routes(routes!(resume)).routes(routes!(close_gaps))
+    OpenApiRouter::new()
+        .routes(routes!(pause))
+        .routes(routes!(resume))
+        .routes(routes!(close_gaps))
+        .routes(routes!(acknowledge))
 }
 
 /// Stop an effect's attempts. It goes on claiming.
@@ -30,7 +35,7 @@ async fn pause(
     set_pause(&admin, &name, &actor, query::note(&body.note)?, true).await
 }
 
-/// Lift an operator's pause
+/// Lift any pause, an operator's or the destination's
 #[utoipa::path(post, path = "/v1/effects/{name}/resume", request_body = Note, responses((status = NO_CONTENT)))]
 async fn resume(
     Operator(actor): Operator,
@@ -44,6 +49,10 @@ async fn resume(
 async fn set_pause(admin: &Admin, name: &str, actor: &str, note: &str, is_paused: bool) -> Result<StatusCode> {
     let mut tx = admin.effect(name)?.ledger.begin().await?;
     pauses::set(&mut tx, "operator", is_paused.then(|| format!("{actor}: {note}")).as_deref()).await?;
+    if !is_paused {
+        // Each worker sees the decision within a second, and tries its destination again.
+        pauses::set(&mut tx, "destination", None).await?;
+    }
     journal::add_decision(&mut tx, actor, if is_paused { "pause" } else { "resume" }, &[], note).await?;
     tx.commit().await?;
     Ok(StatusCode::NO_CONTENT)
@@ -62,8 +71,30 @@ async fn close_gaps(
         .map(|effect| &effect.ledger)
         .or_else(|error| (name == "inbox").then_some(&admin.inbox).ok_or(error))?;
     let mut tx = ledger.begin().await?;
-    tx.query("update {schema}.gaps set closed_at = now() where closed_at is null").execute(&mut *tx).await?;
+    journal::close_gaps(&mut tx, Timestamp::MAX).await?;
     journal::add_decision(&mut tx, &actor, "close-gaps", &[], query::note(&body.note)?).await?;
     tx.commit().await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Acknowledged {
+    /// The consumers that had a restore to acknowledge.
+    pub consumers: Vec<String>,
+}
+
+/// Acknowledge every restore that a ledger has recovered from
+#[utoipa::path(post, path = "/v1/restores/acknowledge", request_body = Note, responses((status = OK, body = Acknowledged)))]
+async fn acknowledge(Operator(actor): Operator, admin: State, Json(body): Json<Note>) -> Result<Json<Acknowledged>> {
+    let (note, mut consumers) = (query::note(&body.note)?, Vec::new());
+    let effects = admin.effects.iter().map(|effect| (effect.name.name.as_str(), &effect.ledger));
+    for (name, ledger) in [("inbox", &admin.inbox)].into_iter().chain(effects) {
+        let mut tx = ledger.begin().await?;
+        if restores::acknowledge(&mut tx).await? > 0 {
+            journal::add_decision(&mut tx, &actor, "acknowledge", &[], note).await?;
+            consumers.push(name.to_owned());
+        }
+        tx.commit().await?;
+    }
+    Ok(Json(Acknowledged { consumers }))
 }

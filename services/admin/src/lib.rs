@@ -18,11 +18,19 @@ pub mod replays;
 mod selection;
 pub mod status;
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use axum::{Json, Router, routing::get};
+use axum::{
+    Json, Router,
+    extract::Request,
+    http::Method,
+    middleware::{self, Next},
+    response::Response,
+    routing::get,
+};
 use config::{Named, Section};
-use consumer::Shared;
+use consumer::{Marks, Shared};
+use futures_util::future::join_all;
 use ledger::Ledger;
 use providers::Sources;
 use stream::Stream;
@@ -65,6 +73,8 @@ struct Admin {
     stream: Arc<dyn Stream>,
     inbox: Ledger,
     effects: Vec<Effect>,
+    /// Those of every ledger.
+    marks: Vec<Marks>,
 }
 
 struct Effect {
@@ -118,24 +128,40 @@ pub fn start(
     let effect = |(name, database): &(Named, ledger::Settings)| {
         Ok(Effect { name: name.clone(), ledger: database.effect(&name.key)? })
     };
+    let (inbox, effects) =
+        (shared.database.inbox()?, effects.iter().map(effect).collect::<Result<Vec<_>, config::Fault>>()?);
+    let of_effects = effects.iter().map(|effect| Marks::new(&effect.consumer(), &effect.ledger, stream.clone()));
     let admin = Arc::new(Admin {
+        marks: of_effects.chain([Marks::new("inbox", &inbox, stream.clone())]).collect(),
         tokens: settings.tokens.iter().map(Token::resolve).collect::<Result<_, _>>()?,
         trace_url: settings.trace_url.as_ref().map(|url| url.resolve()).transpose()?,
         sources: shared.sources.clone(),
         stream,
-        inbox: shared.database.inbox()?,
-        effects: effects.iter().map(effect).collect::<Result<_, config::Fault>>()?,
+        inbox,
+        effects,
     });
 
     let listener = telemetry::listen("admin", settings.listen)?;
     let address = listener.local_addr()?;
-    let server = axum::serve(listener, router().with_state(admin.clone()));
+    let router = router().layer(middleware::from_fn_with_state(admin.clone(), relay_marks));
+    let server = axum::serve(listener, router.with_state(admin.clone()));
     let server = server.with_graceful_shutdown(process.shutdown.clone().cancelled_owned());
     process.spawn(async { drop(server.await) });
     process.spawn(replays::run(admin, process.shutdown.clone()));
     // It is ready without its ledgers, since showing that they are down is part of its job.
     process.health.condition("admin", true).ok();
     Ok(address)
+}
+
+/// A change that was answered should outlast a restore, also while its effect is not running. If the broker or a ledger is
+/// down, the marks stay stored, and the consumer relays them later.
+async fn relay_marks(admin: State, request: Request, next: Next) -> Response {
+    let is_change = request.method() == Method::POST;
+    let response = next.run(request).await;
+    if is_change && response.status().is_success() {
+        let _ = tokio::time::timeout(Duration::from_secs(2), join_all(admin.marks.iter().map(Marks::relay))).await;
+    }
+    response
 }
 
 fn router() -> Router<Arc<Admin>> {
@@ -161,5 +187,5 @@ fn router() -> Router<Arc<Admin>> {
         .add_security_scheme("token", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
     document.security = Some(vec![SecurityRequirement::new("token", [""; 0])]);
     let api = api.route("/v1/openapi.json", get(async move |_: Viewer| Json(document)));
-    api.merge(console::router()).layer(axum::middleware::map_response(console::protect))
+    api.merge(console::router()).layer(middleware::map_response(console::protect))
 }

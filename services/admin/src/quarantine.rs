@@ -8,11 +8,10 @@ use axum::{
 };
 use envelope::{DeliveryId, EventKey, ReplayId};
 use json::Kind;
-use ledger::journal;
+use ledger::{inbox::quarantine, journal};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::{router::OpenApiRouter, routes};
-use uuid::Uuid;
 
 use crate::{
     Admin, Error, Result, State,
@@ -149,11 +148,10 @@ async fn resolve_quarantine(
     Json(choice): Json<Choice>,
 ) -> Result<Json<Chosen>> {
     let (note, mut tx) = (query::note(&choice.note)?, admin.inbox.begin().await?);
-    let close = tx.query_as("update {schema}.quarantine set closed_at = now() where delivery_id = $1 and closed_at is null returning event_key, {schema}.slot(event_id, event_key), fingerprint");
-    let closed: Option<(Option<EventKey>, Option<Uuid>, Uuid)> = close.bind(id).fetch_optional(&mut *tx).await?;
-    let (event_key, slot, fingerprint) = closed.ok_or_else(|| Error::NotFound("there is no such open entry".into()))?;
-    journal::add_decision(&mut tx, &actor, if choice.accept { "accept-second" } else { "keep-first" }, &[*id], note)
-        .await?;
+    let closed = quarantine::close(&mut tx, id, choice.accept).await?;
+    let closed = closed.ok_or_else(|| Error::NotFound("there is no such open entry".into()))?;
+    let decision = if choice.accept { quarantine::ACCEPT } else { quarantine::KEEP };
+    journal::add_decision(&mut tx, &actor, decision, &[*id], note).await?;
 
     let mut replay = None;
     if choice.accept {
@@ -162,12 +160,7 @@ async fn resolve_quarantine(
                 "this is not a version of an event; correct the source, and have the provider send it again".into(),
             )
         };
-        let (event_key, slot) = event_key.zip(slot).ok_or_else(unusable)?;
-        let accept = tx.query(
-            "update {schema}.event_history set accepted_id = $2, fingerprint = $3
-             where event_key = $1 and received_at = (select received_at from {schema}.keys where slot = $4)",
-        );
-        accept.bind(event_key).bind(id).bind(fingerprint).bind(slot).execute(&mut *tx).await?;
+        let (event_key, slot) = closed.event.ok_or_else(unusable)?;
         let request = replays::Request { event_keys: vec![event_key], note: note.to_owned(), ..Default::default() };
         replay = Some(
             replays::create(

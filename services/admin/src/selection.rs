@@ -1,6 +1,6 @@
-//! Some of the inbox's events, for a search, a replay, a reconciliation or an erasure.
+//! Some of the inbox's events, for a search, a replay or a reconciliation.
 
-use envelope::{EventKey, SubjectKey};
+use envelope::EventKey;
 use ledger::{
     Transaction,
     search::{Field, History, Periods, Search, Term},
@@ -26,7 +26,6 @@ pub(crate) struct Selection {
     pub slots: Vec<Uuid>,
     pub event_id: Option<String>,
     pub object_id: Option<String>,
-    pub subject: Option<SubjectKey>,
     pub account: Option<String>,
     /// `*` is a wildcard.
     pub event_type: Option<String>,
@@ -112,7 +111,6 @@ impl Selection {
         let term = |field, value: &Option<String>| value.as_deref().map(|value| Term::text(field, value));
         let term = (term(Field::EventId, &self.event_id))
             .or(term(Field::ObjectId, &self.object_id))
-            .or(self.subject.map(Term::subject))
             .or(term(Field::Account, &self.account))
             .or(term(Field::Type, &self.event_type.clone().filter(|glob| !glob.contains('*'))))
             .or(term(Field::Source, &self.source));
@@ -145,7 +143,7 @@ impl Selection {
         };
         query.equals("event_id", self.event_id.as_deref()).equals("object_id", self.object_id.as_deref());
         query.equals("account", self.account.as_deref()).equals("source", self.source.as_deref());
-        query.and("subject_key = ?", self.subject).and("event_type like ?", self.event_type.as_deref().map(like));
+        query.and("event_type like ?", self.event_type.as_deref().map(like));
         query.and("event_key = any (?)", Some(self.keys.clone()).filter(|keys| !keys.is_empty()));
         query.and("received_at >= ?", self.window.0).and("received_at <= ?", self.window.1);
         query

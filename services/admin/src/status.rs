@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use ledger::{
     Ledger, Transaction,
     effect::{pauses, queue, requests},
-    manifest, retention,
+    manifest, restores, retention,
 };
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -27,7 +27,9 @@ pub struct Status {
     pub sources: Vec<Source>,
     pub inbox: Consumer,
     pub effects: Vec<Consumer>,
-    /// Whether anything is down, far behind, silent, paused, lost, or waiting for a person.
+    /// The broker's settings under which it can lose events, each with its remedy.
+    pub stream_risks: Vec<String>,
+    /// Whether anything is down, far behind, silent, paused, lost, restored, or waiting for a person.
     pub needs_attention: bool,
 }
 
@@ -57,6 +59,10 @@ pub struct Consumer {
     pub oldest_waiting: Option<At>,
     pub pauses: Vec<Pause>,
     pub gaps: Vec<Gap>,
+    /// PostgreSQL has restarted or been restored, and the consumer does nothing until it has compared its ledger with the stream.
+    pub is_unverified: bool,
+    /// Those that nobody has acknowledged.
+    pub restores: Vec<Restore>,
     /// Why expired history is not being removed, if it is not.
     pub pruning_failure: Option<String>,
     /// Erasures that the effect has failed to finish, or has not begun within a minute.
@@ -79,6 +85,27 @@ pub struct Gap {
     pub messages: Option<i64>,
     pub after: At,
     pub before: At,
+}
+
+/// A time that the ledger was found to have forgotten something, and what it has brought back from the stream.
+#[derive(Serialize, Deserialize, sqlx::FromRow, ToSchema)]
+pub struct Restore {
+    pub found_at: At,
+    /// About how far back the ledger went.
+    pub restored_to: At,
+    /// Null while the recovery is under way.
+    pub finished_at: Option<At>,
+    /// Deliveries that were read again.
+    pub events: i64,
+    /// Actions that turned out to be finished, and so were not attempted again.
+    pub finished_actions: i64,
+    pub decisions: i64,
+    /// Imports of an effect's own rows, which have to be run again.
+    pub lost_imports: i64,
+    /// Actions that it has left unknown.
+    pub in_doubt: i64,
+    /// The ledger went back further than the stream does, so there is also a gap.
+    pub is_beyond_stream: bool,
 }
 
 #[derive(Serialize, Deserialize, sqlx::FromRow, ToSchema)]
@@ -106,8 +133,15 @@ async fn status(_: Viewer, admin: State, Query(window): Query<Window>) -> Result
     let step_seconds = (Timestamp::now().duration_since(since.time()).as_mins() / 48).max(1) * 60;
 
     let read = |effect| consumer(&admin, effect, since, step_seconds);
-    let (sources, inbox, effects) =
-        tokio::join!(promptly(sources(&admin, since)), read(None), join_all(admin.effects.iter().map(Some).map(read)));
+    let risks = tokio::time::timeout(Duration::from_secs(3), admin.stream.risks());
+    let (sources, inbox, effects, risks) = tokio::join!(
+        promptly(sources(&admin, since)),
+        read(None),
+        join_all(admin.effects.iter().map(Some).map(read)),
+        risks
+    );
+    // A broker that does not answer shows in each consumer's lag.
+    let stream_risks = risks.ok().and_then(std::result::Result::ok).unwrap_or_default();
     let sources = sources.unwrap_or_default();
     let is_troubled = |consumer: &Consumer| {
         let needs_person = ["unknown", "held", "dead"].iter().any(|state| consumer.states.contains_key(*state));
@@ -117,12 +151,15 @@ async fn status(_: Viewer, admin: State, Query(window): Query<Window>) -> Result
             || consumer.lag_since.is_some_and(|since| since.time() < Timestamp::now() - LAG_LIMIT)
             || !consumer.pauses.is_empty()
             || !consumer.gaps.is_empty()
+            || consumer.is_unverified
+            || !consumer.restores.is_empty()
             || consumer.pruning_failure.is_some()
             || consumer.overdue_erasures > 0
     };
     let needs_attention = sources.iter().any(|source| source.quarantined > 0 || source.is_silent)
+        || !stream_risks.is_empty()
         || effects.iter().chain([&inbox]).any(is_troubled);
-    Ok(Json(Status { since, step_seconds, sources, inbox, effects, needs_attention }))
+    Ok(Json(Status { since, step_seconds, sources, inbox, effects, stream_risks, needs_attention }))
 }
 
 async fn sources(admin: &Admin, since: At) -> Result<Vec<Source>> {
@@ -157,7 +194,10 @@ async fn consumer(admin: &Admin, effect: Option<&Effect>, since: At, step_second
             .bind(step_seconds as f64)
             .fetch_all(&mut *tx)
             .await?;
-        Ok(Consumer { gaps, series, pruning_failure, ..found })
+        let is_unverified = restores::unverified(&mut tx).await?.is_some();
+        let restores = tx.query_as("select * from {schema}.restores where acknowledged_at is null order by number");
+        let restores = restores.fetch_all(&mut *tx).await?;
+        Ok(Consumer { gaps, series, is_unverified, restores, pruning_failure, ..found })
     });
     let (read, backlog) =
         tokio::join!(read, tokio::time::timeout(Duration::from_secs(3), admin.stream.backlog(&on_stream)));

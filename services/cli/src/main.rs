@@ -14,7 +14,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use config::Document;
-use effect::program::{self, CheckArguments, ConfigArgument, PlanArguments};
+use effect::program::{self, CheckArguments, ConfigArgument, MigrateArguments, PlanArguments};
 
 use crate::settings::Settings;
 
@@ -37,7 +37,7 @@ enum Command {
     /// Run everything in one process, with private servers for whatever has no URL
     Dev(dev::Arguments),
     /// Create or upgrade the stream, its consumers and the ledgers
-    Migrate,
+    Migrate(MigrateArguments),
     /// Run a service
     Serve(serve::Arguments),
     /// Sign a payload as its provider would, and post it
@@ -81,10 +81,10 @@ async fn run(Arguments { config: ConfigArgument { config: path }, command }: Arg
             check.finish(&document, &settings.summary())?;
         }
         Command::Dev(dev) => return dev.run(&path).await,
-        Command::Migrate => {
+        Command::Migrate(arguments) => {
             let (settings, document) = load()?;
             program::require_secrets(&document, &settings.migrate_tables())?;
-            settings.migrate().await?.iter().for_each(|note| println!("{note}"));
+            settings.migrate(arguments).await?.iter().for_each(|note| println!("{note}"));
         }
         Command::Serve(serve) => {
             let (settings, document) = load()?;

@@ -18,14 +18,17 @@ pub struct Arguments {
     payload: PayloadArguments,
     /// Where ingress is, if not at `ingress.listen`, such as https://hooks.example.com
     #[arg(long)]
-    url: Option<Url>,
+    url: Option<String>,
 }
 
 impl Arguments {
     pub async fn run(self, settings: &Settings) -> anyhow::Result<bool> {
         let (source, draft) = self.payload.read(&settings.shared.sources)?;
         let (client, base) = match self.url {
-            Some(url) => (reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).build()?, url),
+            Some(url) => (
+                reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).build()?,
+                url.parse().context("--url is not an HTTP URL")?,
+            ),
             None => (local::http_client(), local_url(settings.ingress.listen)),
         };
         let events = source.preview(draft.clone());

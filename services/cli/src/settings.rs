@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use config::{Document, Faults, Named};
 use consumer::{Consumer, Shared};
-use effect::{Definition, Setup};
+use effect::{
+    Definition, Setup,
+    program::{self, Installation, MigrateArguments},
+};
 use ledger::names::{Entry, Kind, Names};
 
 type Define = fn(&Setup) -> Option<Definition>;
@@ -99,15 +102,13 @@ impl Settings {
         databases.chain(["stream".into(), "database".into()]).collect()
     }
 
-    pub async fn migrate(&self) -> anyhow::Result<Vec<String>> {
-        let mut notes =
-            effect::program::migrate(&self.shared, Some(self.inbox()?), &Vec::from_iter(&self.effects)).await?;
+    pub async fn migrate(&self, arguments: MigrateArguments) -> anyhow::Result<Vec<String>> {
+        let outboxes = self.outboxes.iter().map(fetcher::Outbox::schema).collect::<Result<_, _>>()?;
+        let parts = Installation { inbox: Some(self.inbox()?), effects: self.effects.iter().collect(), outboxes };
+        let mut notes = program::migrate(&self.shared, parts, arguments).await?;
         let external =
             self.external_effects().map(|name| format!("effect {name}: it is external, so run its own `migrate` too"));
         notes.extend(external);
-        for outbox in &self.outboxes {
-            notes.push(outbox.migrate().await?);
-        }
         Ok(notes)
     }
 }

@@ -33,11 +33,9 @@ impl Outbox {
         shared.sources.iter().filter_map(read).collect()
     }
 
-    /// Gives a note for the operator.
-    pub async fn migrate(&self) -> anyhow::Result<String> {
-        let ledger = self.database.outbox(&self.source.scope.source)?;
-        ledger.migrate(&[SCHEMA]).await?;
-        Ok(format!("outbox {}: up to date", ledger.schema()))
+    /// What `migrate` has to make, and where.
+    pub fn schema(&self) -> Result<(Ledger, Schema), config::Fault> {
+        Ok((self.database.outbox(&self.source.scope.source)?, SCHEMA))
     }
 
     pub(crate) fn relay(&self, publisher: Arc<Publisher>) -> Result<Relay, config::Fault> {

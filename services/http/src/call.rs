@@ -9,6 +9,7 @@ const FORM: &str = "application/x-www-form-urlencoded";
 pub(crate) struct Shape {
     method: &'static str,
     path: Option<Template>,
+    pub has_variable_path: bool,
     /// Without one, the body is the event's own.
     body: Option<(Template, &'static str)>,
 }
@@ -33,6 +34,7 @@ impl Shape {
         Some(Self {
             method: method.unwrap_or("POST"),
             path: Template::optional(rule, "path", Escape::Path),
+            has_variable_path: rule.text_or_file("path").is_some_and(|path| path.contains('{')),
             body: json.or(form),
         })
     }

@@ -63,7 +63,9 @@ impl Effect for Http {
     }
 
     fn plan(shape: &Shape, event: &Event) -> Result<Vec<Action<Call>>, PlanError> {
-        Ok(vec![Action::new(shape.call(event)?)])
+        let call = shape.call(event)?;
+        let lane = shape.has_variable_path.then(|| call.path.clone());
+        Ok(vec![lane.into_iter().fold(Action::new(call), Action::lane)])
     }
 }
 
@@ -112,7 +114,11 @@ impl Manner {
             return Outcome::Unknown(format!("a request with this key is still running: {}", answer.describe()));
         }
         if !answer.status.is_success() {
-            return answer.outcome();
+            // One receiver can refuse one tenant, or one path, and serve the others.
+            return match answer.outcome() {
+                Outcome::Pause { reason, after } => Outcome::PauseLane { reason, after },
+                outcome => outcome,
+            };
         }
         let response = answer.json();
         let context = || Context::of_values(&json!({ "status": answer.status.as_u16(), "response": response }));

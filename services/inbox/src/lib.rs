@@ -1,6 +1,7 @@
 //! The inbox keeps every delivery and each event's payload, and quarantines what a person should see.
 //! Effects do not wait for it: each makes its own claim.
 
+mod recall;
 mod verdict;
 
 use std::{
@@ -16,7 +17,9 @@ use ledger::{
     Ledger, Schema, Transaction,
     inbox::{self, Entry, Verdict},
     manifest::Manifest,
+    marks::Mark,
     names::Names,
+    restores::Recovered,
 };
 use stream::Stream;
 use telemetry::Process;
@@ -37,7 +40,8 @@ pub fn consumer(shared: &Shared, effects: Names) -> Result<Consumer, config::Fau
 }
 
 pub fn start(consumer: Consumer, shared: &Shared, stream: Arc<dyn Stream>, process: &mut Process) {
-    consumer.start(Inbox { shared: shared.clone() }, stream, true, process);
+    let marks = consumer.marks(&stream);
+    consumer.start(Inbox { shared: shared.clone() }, (stream, marks), true, process);
 }
 
 struct Inbox {
@@ -65,6 +69,10 @@ impl Claim for Inbox {
 
     fn outcome(verdicts: &Self::Claimed, envelope: &Envelope) -> &'static str {
         verdicts.get(&envelope.delivery()).map_or("nothing_new", Into::into)
+    }
+
+    async fn recall(&self, ledger: &Ledger, marks: &[Mark], _: bool) -> Result<Recovered, ledger::Error> {
+        recall::marks(ledger, marks).await
     }
 
     async fn prune(&self, ledger: &Ledger) -> Result<bool, ledger::Error> {

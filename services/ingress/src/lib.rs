@@ -32,9 +32,7 @@ impl Settings {
             listen: section.optional("listen").unwrap_or(([127, 0, 0, 1], 8080).into()),
             read_timeout: section.optional("read_timeout").unwrap_or(Duration::from_secs(10)),
             max_in_flight: section.optional("max_in_flight").map_or(160 << 20, |Size(bytes)| bytes as usize),
-            max_connections: section
-                .optional("max_connections")
-                .map_or(4096, |max: std::num::NonZeroU32| max.get() as usize),
+            max_connections: section.count("max_connections", 1_000_000).unwrap_or(4096) as usize,
         }
     }
 }

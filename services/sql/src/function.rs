@@ -4,8 +4,11 @@
 
 use effect::{
     Transaction,
-    anyhow::{self, ensure},
-    sqlx::{self, AssertSqlSafe, Executor, SqlSafeStr, Statement},
+    anyhow::{self, anyhow, ensure},
+    sqlx::{
+        self, AssertSqlSafe, Executor, SqlSafeStr, Statement,
+        postgres::{PgDatabaseError, PgErrorPosition},
+    },
 };
 use envelope::{Key, KeyBuilder};
 use serde::{Deserialize, Serialize};
@@ -29,7 +32,8 @@ impl Id {
 pub(crate) async fn create(tx: &mut Transaction, statement: &str, params: usize) -> anyhow::Result<()> {
     let function = Id::of(statement).function(tx.schema());
     // This is where a typo fails, and a second statement too.
-    let prepared = tx.prepare(AssertSqlSafe(statement).into_sql_str()).await?;
+    let prepared =
+        tx.prepare(AssertSqlSafe(statement).into_sql_str()).await.map_err(|error| locate(&error, statement))?;
     let types = prepared.parameters().and_then(|types| types.left()).unwrap_or_default();
     ensure!(types.len() == params, "it has {} parameters, and `params` has {params}", types.len());
 
@@ -60,11 +64,27 @@ pub(crate) async fn create(tx: &mut Transaction, statement: &str, params: usize)
         types.join(", "),
         arguments.join(", ")
     );
-    tx.execute(sqlx::raw_sql(AssertSqlSafe(definitions))).await?;
+    tx.execute(sqlx::raw_sql(AssertSqlSafe(definitions))).await.map_err(|error| locate(&error, ""))?;
+    tx.execute(sqlx::raw_sql(AssertSqlSafe(include_str!("apart.sql").replace("{function}", &function)))).await?;
     if let Some(insert) = Insert::of(statement) {
         tx.execute(sqlx::raw_sql(AssertSqlSafe(for_all(&function, &insert, &arguments)))).await?;
     }
     Ok(())
+}
+
+/// PostgreSQL's message and hint, with the line of the statement that they are about.
+fn locate(error: &sqlx::Error, statement: &str) -> anyhow::Error {
+    let Some(error) = error.as_database_error().and_then(|error| error.try_downcast_ref::<PgDatabaseError>()) else {
+        return anyhow!("{error}");
+    };
+    let hint = error.hint().map(|hint| format!(". {hint}")).unwrap_or_default();
+    let Some(PgErrorPosition::Original(position)) = error.position().filter(|_| !statement.is_empty()) else {
+        return anyhow!("{}{hint}", error.message());
+    };
+    let before = String::from_iter(statement.chars().take(position.saturating_sub(1)));
+    let (line, column) = (before.matches('\n').count(), before.rsplit('\n').next().unwrap_or_default().chars().count());
+    let text = statement.lines().nth(line).unwrap_or_default();
+    anyhow!("line {}, column {}: {}{hint}\n  {text}\n  {}^", line + 1, column + 1, error.message(), " ".repeat(column))
 }
 
 /// Defines a function that inserts a list of rows with one statement, and gives true. It changes nothing and gives false

@@ -9,8 +9,8 @@ use effect::{
     Action, Attempt, Definition, Done, Effect, Event, Expression, Outcome, PlanError, Section, Setup, Transaction,
     Transactional,
     anyhow::{self, Context},
-    clean_json, column,
-    serde_json::Value,
+    column, outcome_of_sql_error,
+    serde_json::{self, value::RawValue},
     sqlx::{self, AssertSqlSafe},
 };
 use serde::{Deserialize, Serialize};
@@ -29,6 +29,9 @@ struct Sql {
 /// A batch that could not go at once has been done twice, and the next ones are likely to be like it.
 const SINGLY_FOR: u32 = 30;
 
+/// The code with which `apart.sql` undoes a statement that has changed no row.
+const NO_ROW: &str = "HL000";
+
 struct Statement {
     id: function::Id,
     params: Vec<Expression>,
@@ -38,7 +41,7 @@ struct Statement {
 #[derive(Serialize, Deserialize)]
 struct Execution {
     statement: function::Id,
-    params: Vec<Value>,
+    params: Vec<Box<RawValue>>,
     needs_row: bool,
 }
 
@@ -65,7 +68,8 @@ impl Effect for Sql {
     }
 
     fn plan(rule: &Statement, event: &Event) -> Result<Vec<Action<Execution>>, PlanError> {
-        let params = rule.params.iter().map(|param| param.required_json(event.context())).collect::<Result<_, _>>()?;
+        let params =
+            rule.params.iter().map(|param| param.required_json_text(event.context())).collect::<Result<_, _>>()?;
         Ok(vec![Action::new(Execution { statement: rule.id, params, needs_row: rule.needs_row })])
     }
 }
@@ -85,15 +89,50 @@ impl Transactional for Sql {
         // In their order, since one statement may make the row that the next changes.
         for run in attempts.chunk_by(|a, b| a.input.statement == b.input.statement) {
             let rows = self.run(tx, run).await?;
-            outcomes.extend(run.iter().zip(rows).map(|(attempt, rows)| match rows {
-                0 if attempt.input.needs_row => {
-                    Outcome::retry("no row was changed; if that is no fault, set `needs_row = false`")
-                }
-                1 => Outcome::done(),
-                _ => Outcome::Done(Done { note: Some(format!("{rows} rows")), ..Done::default() }),
-            }));
+            outcomes.extend(run.iter().zip(rows).map(|(attempt, rows)| attempt.input.outcome(rows)));
         }
         Ok(outcomes)
+    }
+
+    async fn apply_apart(
+        &self,
+        tx: &mut Transaction,
+        attempts: &[Attempt<Execution>],
+    ) -> Result<Option<Vec<Outcome>>, sqlx::Error> {
+        let mut outcomes = Vec::new();
+        for run in attempts.chunk_by(|a, b| a.input.statement == b.input.statement) {
+            let sql =
+                format!("select * from {}_apart($1::jsonb, $2, $3)", run[0].input.statement.function(tx.schema()));
+            let query =
+                sqlx::query_as::<_, (i64, Option<String>, Option<String>)>(AssertSqlSafe(sql)).bind(parameters(run));
+            let query = query.bind(column(run, |attempt| attempt.input.needs_row));
+            let results = query.bind(run.iter().all(|attempt| attempt.number > 1)).fetch_all(&mut **tx).await?;
+            outcomes.extend(run.iter().zip(results).map(|(attempt, (rows, code, message))| match code.as_deref() {
+                None | Some(NO_ROW) => attempt.input.outcome(rows),
+                Some(code) => outcome_of_sql_error(code, message.unwrap_or_default()),
+            }));
+        }
+        Ok(Some(outcomes))
+    }
+}
+
+impl Execution {
+    fn outcome(&self, rows: i64) -> Outcome {
+        match rows {
+            0 if self.needs_row => Outcome::retry("no row was changed; if that is no fault, set `needs_row = false`"),
+            1 => Outcome::done(),
+            _ => Outcome::Done(Done { note: Some(format!("{rows} rows")), ..Done::default() }),
+        }
+    }
+}
+
+/// A JSON list with each attempt's list. It stays text, since a large value can take a hundred times its size as a tree.
+fn parameters(attempts: &[Attempt<Execution>]) -> String {
+    let json = serde_json::to_string(&column(attempts, |attempt| &attempt.input.params)).unwrap_or_default();
+    // `jsonb` refuses a NUL. Escaped backslashes are passed over, as the text after one is no escape.
+    match json.contains("\\u0000") {
+        true => Vec::from_iter(json.split("\\\\").map(|part| part.replace("\\u0000", "\u{fffd}"))).join("\\\\"),
+        false => json,
     }
 }
 
@@ -105,13 +144,13 @@ impl Sql {
         let at_once = wait.filter(|wait| wait.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err());
 
         let function = statement.function(tx.schema());
-        let singly = format!("array(select {function}(params) from jsonb_array_elements($1) as params)");
+        let singly = format!("array(select {function}(params) from jsonb_array_elements($1::jsonb) as params)");
         let sql = match at_once {
-            Some(_) => format!("select case when not {function}_all($1) then {singly} end"),
+            Some(_) => format!("select case when not {function}_all($1::jsonb) then {singly} end"),
             None => format!("select {singly}"),
         };
-        let params = clean_json(column(attempts, |attempt| attempt.input.params.clone()).into());
-        let rows: Option<Vec<i64>> = sqlx::query_scalar(AssertSqlSafe(sql)).bind(params).fetch_one(&mut **tx).await?;
+        let rows: Option<Vec<i64>> =
+            sqlx::query_scalar(AssertSqlSafe(sql)).bind(parameters(attempts)).fetch_one(&mut **tx).await?;
         if let (Some(wait), Some(_)) = (at_once, &rows) {
             wait.store(SINGLY_FOR, Relaxed);
         }

@@ -28,7 +28,7 @@ enum Command {
     /// Show, offline, the actions that a payload would cause
     Plan(PlanArguments),
     /// Create or upgrade the effect's ledger and consumer
-    Migrate,
+    Migrate(super::MigrateArguments),
     /// Run the effect
     Serve(ServeArguments),
 }
@@ -44,8 +44,9 @@ pub fn main(name: &str, define: fn(&Setup) -> Option<Definition>) -> ExitCode {
             Command::Check(check) => check.finish(&document, &format!("the effect {name}"))?,
             Command::Plan(plan) if plan.show(&shared.sources, &[&definition])? => {}
             Command::Plan(_) => return Ok(ExitCode::FAILURE),
-            Command::Migrate => {
-                super::migrate(&shared, None, &[&definition]).await?.iter().for_each(|note| println!("{note}"))
+            Command::Migrate(arguments) => {
+                let parts = super::Installation { effects: vec![&definition], ..Default::default() };
+                super::migrate(&shared, parts, arguments).await?.iter().for_each(|note| println!("{note}"))
             }
             Command::Serve(serve) => {
                 super::require_secrets(&document, &[vec!["stream".into()], definition.tables()].concat())?;

@@ -1,21 +1,20 @@
 //! The commands that the `hooklatch` binary and an external effect's own binary have in common.
 
 mod external;
+mod migrate;
 mod preview;
 
 use std::{net::SocketAddr, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use config::{Document, Faults};
-use consumer::{Consumer, Migration, Shared};
-use ledger::upgrade;
+use consumer::Shared;
 use stream::Stream;
 use telemetry::Process;
 
 pub use external::main;
+pub use migrate::{Installation, MigrateArguments, migrate};
 pub use preview::{PayloadArguments, PlanArguments, printable};
-
-use crate::Definition;
 
 #[derive(clap::Args)]
 pub struct ConfigArgument {
@@ -79,31 +78,6 @@ pub fn require_secrets(document: &Document, tables: &[String]) -> Result<(), Fau
         key.strip_prefix(table).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
     };
     Faults::check(document.unresolved(|key| tables.iter().any(|table| is_under(key, table))))
-}
-
-/// Creates or upgrades the ledgers, then the stream and its consumers. Gives notes for the operator.
-pub async fn migrate(shared: &Shared, inbox: Option<Consumer>, effects: &[&Definition]) -> anyhow::Result<Vec<String>> {
-    let stream = stream::open(&shared.stream)?;
-    let consumers: Vec<_> = effects.iter().map(|effect| effect.consumer()).collect::<Result<_, _>>()?;
-    let all: Vec<_> = inbox.iter().chain(&consumers).collect();
-
-    let migration = Migration::check(&all, &*stream).await?;
-    let (mut notes, subjects) = (Vec::new(), inbox.as_ref().map(|inbox| &inbox.ledger));
-    let upgrade = async |consumer: &Consumer| {
-        let upgrade = upgrade::run(&consumer.ledger, &consumer.schemas, subjects, &|progress| eprintln!("{progress}"));
-        let notes = upgrade.await.with_context(|| format!("the ledger {}", consumer.ledger.schema()))?;
-        anyhow::Ok([format!("ledger {}: up to date", consumer.ledger.schema())].into_iter().chain(notes))
-    };
-    for (effect, consumer) in effects.iter().zip(&consumers) {
-        notes.extend(upgrade(consumer).await?);
-        effect.migrate(consumer, &migration).await?;
-    }
-    if let Some(inbox) = &inbox {
-        notes.splice(..0, upgrade(inbox).await?);
-        migration.record(inbox).await?.commit().await?;
-    }
-    notes.extend(stream.provision(&Vec::from_iter(all.iter().map(|consumer| consumer.name.clone()))).await?);
-    Ok(notes)
 }
 
 /// `service` is the name that traces show.

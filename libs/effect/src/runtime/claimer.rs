@@ -9,18 +9,21 @@ use std::{
     time::Duration,
 };
 
-use consumer::Claim;
+use consumer::{Claim, Findings};
 use envelope::{Batch, Bytes, Compression, EffectKey, Envelope, EventKey, Key};
 use jiff::Timestamp;
 use ledger::{
     Error, Ledger, Retention, Transaction,
-    effect::{Caution, pauses, queue, requests, transact_with},
+    effect::{Caution, crashes, pauses, queue, requests, transact_with},
     manifest::Manifest,
+    marks::Mark,
+    restores::Recovered,
 };
 use machine::{Command, Guard, Offer, Reception, Replay, Slice, Status};
 
 use super::{
-    Runtime,
+    Runtime, recall,
+    suspects::{self, Lot, Suspects},
     transactional::{self, Apply},
 };
 use crate::planner::Plan;
@@ -43,6 +46,7 @@ pub(super) struct Claimer {
     /// A claim is first made in haste: it assumes that every statement succeeds and that no unlikely key exists, and takes
     /// the fewest round trips. If it fails it is made again with care, and so are the next while they meet failures.
     pub is_careful: AtomicBool,
+    pub suspects: Suspects,
 }
 
 impl Claim for Claimer {
@@ -55,18 +59,20 @@ impl Claim for Claimer {
     }
 
     async fn claim(&self, ledger: &Ledger, batch: &Batch, manifest: &Manifest) -> Result<Self::Claimed, Error> {
-        let is_careful = self.is_careful.load(Relaxed);
-        let result = self.claim_with(ledger, batch, self.plan(&batch.envelopes, manifest), is_careful).await;
-        let has_failures = |slice: &Slice| self.in_claim.is_some() && !slice.changes().attempts.is_empty();
-        self.is_careful.store(result.as_ref().map_or(true, has_failures), Relaxed);
-        let slice = match result {
-            // If haste was not the cause, the careful claim will fail too, and say why.
-            Err(Error::Database(_)) if !is_careful => return Err(Error::Race),
-            result => result?,
+        let Some(lots) = self.suspects.lots(ledger, &batch.envelopes).await? else {
+            return self.claim_planned(ledger, batch, self.plan(&batch.envelopes, manifest, false)).await;
         };
-        self.runtime.report(&slice).await;
-        let receipts = slice.changes().receipts.iter().filter(|_| telemetry::trace::is_on());
-        Ok(receipts.map(|event| (*event, slice.receipts[event].outcome)).collect())
+        let (process, no_positions) = (self.suspects.process, Batch::default());
+        let (mut claimed, mut done) = (HashMap::new(), Vec::new());
+        for (index, Lot { events, is_set_aside }) in lots.iter().enumerate() {
+            let in_hand = ledger::column(events, suspects::identity);
+            crashes::hand_over(ledger, process, &done, &in_hand).await?;
+            // The batch counts as handled only with its last lot.
+            let positions = if index + 1 == lots.len() { batch } else { &no_positions };
+            claimed.extend(self.claim_planned(ledger, positions, self.plan(events, manifest, *is_set_aside)).await?);
+            done = in_hand;
+        }
+        crashes::hand_over(ledger, process, &done, &[]).await.map(|()| claimed)
     }
 
     fn outcome(claimed: &Self::Claimed, envelope: &Envelope) -> &'static str {
@@ -75,6 +81,14 @@ impl Claim for Claimer {
             Some(outcome) => outcome.into(),
             None => "nothing_new",
         }
+    }
+
+    async fn recall(&self, ledger: &Ledger, marks: &[Mark], is_last_reading: bool) -> Result<Recovered, Error> {
+        recall::marks(ledger, &self.runtime.policy, marks, is_last_reading).await
+    }
+
+    async fn doubt(&self, ledger: &Ledger, findings: Findings) -> Result<i64, Error> {
+        recall::doubt(ledger, &self.runtime.policy, findings).await
     }
 
     async fn prune(&self, ledger: &Ledger) -> Result<bool, Error> {
@@ -100,6 +114,26 @@ impl Claim for Claimer {
 }
 
 impl Claimer {
+    async fn claim_planned(
+        &self,
+        ledger: &Ledger,
+        batch: &Batch,
+        commands: Vec<Command>,
+    ) -> Result<HashMap<EventKey, Reception>, Error> {
+        let is_careful = self.is_careful.load(Relaxed);
+        let result = Box::pin(self.claim_with(ledger, batch, commands, is_careful)).await;
+        let has_failures = |slice: &Slice| self.in_claim.is_some() && !slice.changes().attempts.is_empty();
+        self.is_careful.store(result.as_ref().map_or(true, has_failures), Relaxed);
+        let slice = match result {
+            // If haste was not the cause, the careful claim will fail too, and say why.
+            Err(Error::Database(_)) if !is_careful => return Err(Error::Race),
+            result => result?,
+        };
+        self.runtime.report(&slice).await;
+        let receipts = slice.changes().receipts.iter().filter(|_| telemetry::trace::is_on());
+        Ok(receipts.map(|event| (*event, slice.receipts[event].outcome)).collect())
+    }
+
     async fn claim_with(
         &self,
         ledger: &Ledger,
@@ -120,8 +154,8 @@ impl Claimer {
 
     /// It is done before the transaction begins, so that it holds no locks. Duplicates are planned too, as only the ledger
     /// knows that they are.
-    fn plan(&self, envelopes: &[Envelope], manifest: &Manifest) -> Vec<Command> {
-        let plan_all = || envelopes.iter().filter_map(|event| self.command(event, manifest)).collect();
+    fn plan(&self, envelopes: &[Envelope], manifest: &Manifest, is_set_aside: bool) -> Vec<Command> {
+        let plan_all = || envelopes.iter().filter_map(|event| self.command(event, manifest, is_set_aside)).collect();
         // Only large bodies are compressed.
         let is_quick =
             envelopes.len() <= QUICK_BATCH && envelopes.iter().all(|event| event.compression() == Compression::None);
@@ -129,13 +163,14 @@ impl Claimer {
     }
 
     /// Nothing if the envelope is not the effect's business.
-    fn command(&self, event: &Envelope, manifest: &Manifest) -> Option<Command> {
+    fn command(&self, event: &Envelope, manifest: &Manifest, is_set_aside: bool) -> Option<Command> {
         let replayed_to = event.replay.as_ref().map_or(&[][..], |replay| &replay.effects);
         if event.key().is_none() || !(replayed_to.is_empty() || replayed_to.contains(&self.key)) {
             return None;
         }
         // A replay is answered even for another source's event, as its runner waits for every effect.
-        let plans = self.planner.plan(event).or_else(|| event.replay.as_ref().map(|_| Vec::new()))?;
+        let plans = if is_set_aside { self.planner.fail(event, suspects::REASON) } else { self.planner.plan(event) };
+        let plans = plans.or_else(|| event.replay.as_ref().map(|_| Vec::new()))?;
         // An effect that was added to a running system leaves the past alone, unless a replay or backfill names it.
         let is_named = event.named_effects.contains(&self.key) || !replayed_to.is_empty();
         let start = manifest.starts.get(&event.source).copied().flatten().filter(|_| !is_named);
@@ -155,13 +190,10 @@ fn replay(options: &envelope::Replay) -> Replay {
     let (id, key) = (Key::from_slice(&options.id).unwrap_or_default(), |bytes: &Bytes| {
         EffectKey::from(Key::from_slice(bytes).unwrap_or_default())
     });
-    let began = id.get_timestamp().map(|time| time.to_unix());
     let versions = options.redo_versions.iter().copied().map(Some).chain(std::iter::repeat(None));
     Replay {
         id: id.into(),
-        began_at: began
-            .and_then(|(second, part)| Timestamp::new(second as i64, part as i32).ok())
-            .unwrap_or(Timestamp::MAX),
+        began_at: options.began_at().unwrap_or(Timestamp::MAX),
         is_preview: options.dry_run,
         replaces_version: options.replaces_version,
         only: options.only.iter().map(key).collect(),

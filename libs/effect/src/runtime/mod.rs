@@ -6,10 +6,14 @@
 mod breaker;
 mod claimer;
 pub(crate) mod lookup;
+mod recall;
 mod remote;
 mod requests;
+mod suspects;
 mod ties;
 mod transactional;
+mod turns;
+mod worker;
 
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -17,7 +21,7 @@ use envelope::{EffectKey, KeyBuilder};
 use futures_util::{FutureExt, future::BoxFuture};
 use jiff::Timestamp;
 use ledger::{
-    Error, Ledger, Transaction,
+    Error, Ledger,
     effect::{Answers, Trace, Turn, queue},
 };
 use machine::{Action, Answer, Command, Policy, Slice, Status};
@@ -36,6 +40,8 @@ use crate::{
     settings::Calls,
 };
 
+pub use self::transactional::outcome_of_sql_error;
+
 /// The longest that a worker sleeps. Work that its own process claims wakes it at once; this finds the rest.
 const POLL: Duration = Duration::from_secs(1);
 
@@ -52,6 +58,7 @@ pub(crate) struct Runtime {
     name: String,
     ledger: Ledger,
     policy: Policy,
+    marks: Arc<consumer::Marks>,
     /// Wakes the worker.
     wake: Notify,
 }
@@ -75,7 +82,8 @@ pub(crate) fn start(
         policy.terms.destination = KeyBuilder::new("destination").part(calls.destination.resolve().expose()).finish();
     }
     let (name, ledger) = (definition.name.name.clone(), consumer.ledger.clone());
-    let runtime = Arc::new(Runtime { name, ledger, policy, wake: Notify::new() });
+    let marks = consumer.marks(&stream);
+    let runtime = Arc::new(Runtime { name, ledger, policy, marks: marks.clone(), wake: Notify::new() });
 
     let mut apis = HashMap::new();
     for source in &definition.readable {
@@ -101,7 +109,7 @@ pub(crate) fn start(
             }
             let client = effect.connect()?;
             process.spawn(
-                remote::Worker::new(runtime.clone(), client.clone(), (**calls).clone()).run(condition, shutdown),
+                worker::Worker::new(runtime.clone(), client.clone(), (**calls).clone()).run(condition, shutdown),
             );
             (requests::Hooks::Remote(client), None)
         }
@@ -112,9 +120,18 @@ pub(crate) fn start(
     repeat(process, &runtime, requests, |requests, runtime| requests.step(runtime).boxed());
 
     let retention = definition.retention;
-    let claimer = claimer::Claimer { runtime, key, retention, planner, rules_hash, in_claim, is_careful: false.into() };
+    let claimer = claimer::Claimer {
+        runtime,
+        key,
+        retention,
+        planner,
+        rules_hash,
+        in_claim,
+        is_careful: false.into(),
+        suspects: suspects::Suspects::new(),
+    };
     // An API must keep its traffic while the broker is down, or while the rules are being changed.
-    consumer.start(claimer, stream, api.is_none(), process);
+    consumer.start(claimer, (stream, marks), api.is_none(), process);
     Ok(api)
 }
 
@@ -158,16 +175,6 @@ impl Runtime {
     ) -> Result<Taken<'_>, Error> {
         let mut tx = self.ledger.begin().await?;
         let keys = queue::due(&mut tx, status, limit, Timestamp::now()).await?;
-        self.take_these(tx, status, keys, command).await
-    }
-
-    async fn take_these(
-        &self,
-        mut tx: Transaction,
-        status: Status,
-        keys: Vec<EffectKey>,
-        command: impl Fn(EffectKey) -> Command,
-    ) -> Result<Taken<'_>, Error> {
         if keys.is_empty() {
             let next = queue::next_due(&mut tx, status).await?;
             let wait = next.map(|due| due.duration_since(Timestamp::now()).try_into().unwrap_or_default());
@@ -246,6 +253,10 @@ impl Runtime {
             .any(|key| slice.action(*key).is_some_and(|action| action.status() == Status::Pending))
         {
             self.wake.notify_one();
+        }
+
+        if !slice.changes().marks.is_empty() {
+            self.marks.wake();
         }
 
         let keys = ledger::column(&troubled, |action| action.key());

@@ -41,6 +41,7 @@ const BATCH: usize = 200;
 pub(crate) trait Apply: Send + Sync {
     async fn migrate(&self, tx: &mut Transaction) -> anyhow::Result<()>;
     async fn apply(&self, tx: &mut Transaction, attempts: &[Raw]) -> Result<Vec<Outcome>, Outcome>;
+    async fn apply_apart(&self, tx: &mut Transaction, attempts: &[Raw]) -> Option<Vec<Outcome>>;
     async fn erase(&self, tx: &mut Transaction, erasure: &Erasure) -> anyhow::Result<Counts>;
     async fn import(&self, tx: &mut Transaction, import: &Import<'_>) -> anyhow::Result<u64>;
     fn serve(&self, ledger: &Ledger, process: &mut Process) -> anyhow::Result<Option<SocketAddr>>;
@@ -57,9 +58,17 @@ impl<E: Transactional> Apply for E {
         match AssertUnwindSafe(Transactional::apply(self, tx, &attempts)).catch_unwind().await {
             Ok(Ok(outcomes)) if outcomes.len() == attempts.len() => Ok(outcomes),
             Ok(Ok(_)) => Err(Outcome::retry("the effect did not give one outcome for each attempt")),
-            Ok(Err(error)) => Err(classify(&error)),
+            Ok(Err(error)) => {
+                Err(outcome_of_sql_error(&ledger::sqlstate(&error).unwrap_or_default(), ledger::describe(&error)))
+            }
             Err(_) => Err(Outcome::retry("the effect panicked")),
         }
+    }
+
+    async fn apply_apart(&self, tx: &mut Transaction, attempts: &[Raw]) -> Option<Vec<Outcome>> {
+        let attempts: Vec<_> = attempts.iter().map(Raw::decode).collect::<Result<_, _>>().ok()?;
+        let outcomes = AssertUnwindSafe(Transactional::apply_apart(self, tx, &attempts)).catch_unwind().await;
+        outcomes.ok()?.ok()?.filter(|outcomes| outcomes.len() == attempts.len())
     }
 
     async fn erase(&self, tx: &mut Transaction, erasure: &Erasure) -> anyhow::Result<Counts> {
@@ -75,13 +84,12 @@ impl<E: Transactional> Apply for E {
     }
 }
 
-/// Bad data stays bad. Anything else may pass: a lock, a row that has yet to come, a missing grant.
-fn classify(error: &sqlx::Error) -> Outcome {
-    let reason = error.as_database_error().map_or_else(|| error.to_string(), |error| error.message().to_owned());
-    match ledger::sqlstate(error).as_deref() {
-        Some(code) if code.starts_with("22") => Outcome::Rejected(reason),
-        Some("23502" | "23505" | "23514" | "23P01" | "54000" | "P0001") => Outcome::Rejected(reason),
-        _ => Outcome::retry(reason),
+/// Goes by the error's SQLSTATE. Bad data stays bad. Anything else may pass: a lock, a row that has yet to come, a missing grant.
+pub fn outcome_of_sql_error(code: &str, message: String) -> Outcome {
+    match code {
+        "23502" | "23505" | "23514" | "23P01" | "54000" | "P0001" => Outcome::Rejected(message),
+        _ if code.starts_with("22") => Outcome::Rejected(message),
+        _ => Outcome::retry(message),
     }
 }
 
@@ -106,7 +114,7 @@ pub(super) async fn attempt_new(
             break;
         }
         let outcomes = match is_careful {
-            true => apply_with_care(effect, &mut turn.tx, &attempts).await?,
+            true => apply_with_care(effect, &mut turn.tx, &attempts, true).await?,
             false => {
                 Some(apply(effect, &mut turn.tx, &attempts).await).filter(|all| are_done(all)).ok_or(Error::Race)?
             }
@@ -126,9 +134,10 @@ fn record(turn: &mut Turn, lease: LeaseId, attempts: Vec<Raw>, outcomes: Vec<Out
     for attempt in attempts {
         // The write was rolled back, so there is no doubt. And with the ledger up, there is no destination to wait for.
         let outcome = outcomes.next().map(|outcome| match outcome {
-            Outcome::Unknown(reason) | Outcome::Inconclusive(reason) | Outcome::Pause { reason, .. } => {
-                Outcome::retry(reason)
-            }
+            Outcome::Unknown(reason)
+            | Outcome::Inconclusive(reason)
+            | Outcome::Pause { reason, .. }
+            | Outcome::PauseLane { reason, .. } => Outcome::retry(reason),
             outcome => outcome,
         });
         outcome.iter().for_each(|outcome| attempt.span.outcome(outcome.word(), !matches!(outcome, Outcome::Done(_))));
@@ -137,17 +146,44 @@ fn record(turn: &mut Turn, lease: LeaseId, attempts: Vec<Raw>, outcomes: Vec<Out
     }
 }
 
-/// Tries all at once, and if that fails one by one, for as long as there is time.
-async fn apply_with_care(effect: &dyn Apply, tx: &mut Transaction, attempts: &[Raw]) -> Result<Vec<Outcome>, Error> {
+/// Unless failures are expected, it first tries all at once. Then it has the effect set the failures apart, and if that
+/// cannot, tries them one by one for as long as there is time.
+async fn apply_with_care(
+    effect: &dyn Apply,
+    tx: &mut Transaction,
+    attempts: &[Raw],
+    expects_failures: bool,
+) -> Result<Vec<Outcome>, Error> {
+    if expects_failures && let Some(outcomes) = apply_apart(effect, tx, attempts).await? {
+        return Ok(outcomes);
+    }
     let mut outcomes = apply_under_savepoint(effect, tx, attempts).await?;
-    if !are_done(&outcomes) && attempts.len() > 1 {
-        outcomes.clear();
-        let started = Instant::now();
-        for attempt in attempts.chunks(1).take_while(|_| started.elapsed() < SINGLY_FOR) {
-            outcomes.extend(apply_under_savepoint(effect, tx, attempt).await?);
-        }
+    if are_done(&outcomes) || attempts.len() == 1 {
+        return Ok(outcomes);
+    } else if !expects_failures && let Some(outcomes) = apply_apart(effect, tx, attempts).await? {
+        return Ok(outcomes);
+    }
+    outcomes.clear();
+    let started = Instant::now();
+    for attempt in attempts.chunks(1).take_while(|_| started.elapsed() < SINGLY_FOR) {
+        outcomes.extend(apply_under_savepoint(effect, tx, attempt).await?);
     }
     Ok(outcomes)
+}
+
+async fn apply_apart(
+    effect: &dyn Apply,
+    tx: &mut Transaction,
+    attempts: &[Raw],
+) -> Result<Option<Vec<Outcome>>, Error> {
+    tx.execute(sqlx::raw_sql(AssertSqlSafe(format!("savepoint attempt; {LIMITS}")))).await?;
+    match tokio::time::timeout(APPLY_WITHIN, effect.apply_apart(tx, attempts)).await {
+        Ok(Some(outcomes)) if tx.execute(KEEP).await.is_ok() => return Ok(Some(outcomes)),
+        // This waits for a statement that is under way, whose failure would otherwise be taken for the rollback's.
+        _ => _ = tx.ping().await,
+    }
+    tx.execute(UNDO).await?;
+    Ok(None)
 }
 
 /// The savepoint is kept only if every attempt is done.
@@ -209,7 +245,8 @@ async fn work_once(runtime: &Runtime, effect: &dyn Apply, limit: &mut usize) -> 
     let answers: Answers = std::mem::take(&mut turn.answers);
     let attempts = runtime.attempts(&mut turn, &keys, answers, |_| None).await?;
     if !attempts.is_empty() {
-        let outcomes = apply_with_care(effect, &mut turn.tx, &attempts).await?;
+        let has_retries = attempts.iter().any(|attempt| attempt.number > 1);
+        let outcomes = apply_with_care(effect, &mut turn.tx, &attempts, has_retries).await?;
         *limit =
             if outcomes.len() < attempts.len() { outcomes.len() } else { *limit + limit.div_ceil(4) }.clamp(1, BATCH);
         record(&mut turn, lease, attempts, outcomes);

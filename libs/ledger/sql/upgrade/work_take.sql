@@ -20,10 +20,11 @@ select json_build_object(
         'has_redo', redone > 0 or exists (select from {schema}.decisions where subject = effect_key and decision = 'redo')
     ),
     'state', state, 'reason', reason, 'due_at', due_at, 'attempt_at', attempt_at, 'lease', lease, 'sending', sending,
-    'in_doubt', in_doubt, 'has_input', coalesce(has_input, false), 'hold_after', hold_after, 'claim', claim
+    'in_doubt', in_doubt, 'has_input', coalesce(has_input, false), 'size', coalesce(size, 0), 'hold_after', hold_after, 'claim', claim
 ), source is not null
 from old
 left join lateral (
-    select subject_key, hold_after, claim, input is not null as has_input from {schema}.contents c where c.effect_key = old.effect_key offset 0
+    select subject_key, hold_after, claim, input is not null as has_input, octet_length(input::text) as size
+    from {schema}.contents c where c.effect_key = old.effect_key offset 0
 ) content on true
 left join lateral (select source, event_id from {schema}.format_1_receipts r where r.event_key = old.event_key offset 0) receipt on true

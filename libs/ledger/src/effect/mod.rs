@@ -1,6 +1,8 @@
 //! An effect's ledger. [`transact`] is the only code that writes its actions, receipts and resources.
 
+pub mod crashes;
 pub mod erasure;
+pub mod lanes;
 pub mod pauses;
 pub mod queue;
 mod read;

@@ -36,16 +36,37 @@ impl Trace {
     }
 }
 
-/// Locks up to `limit` actions with this status whose time has come: live ones first, then by that time.
+/// Inputs take several times their size in memory while they are attempted, so only this much is taken at once.
+pub const INPUT_BYTES: usize = 16 << 20;
+
+/// Locks up to `limit` actions with this status whose time has come: live ones first, then by that time. It gives as many
+/// as fit [`INPUT_BYTES`], and at least one.
 pub async fn due(tx: &mut Transaction, status: Status, limit: usize, now: Timestamp) -> Result<Vec<EffectKey>, Error> {
-    let query = tx.query_scalar(include_str!("../../sql/effect/work_due.sql"));
-    Ok(query.bind(status.word()).bind(Time(now)).bind(limit as i64).fetch_all(&mut **tx).await?)
+    let query = tx.query_as::<(EffectKey, i32)>(include_str!("../../sql/effect/work_due.sql"));
+    let due = query.bind(status.word()).bind(Time(now)).bind(limit as i64).fetch_all(&mut **tx).await?;
+    let mut bytes = 0;
+    let fits = |(index, (_, size)): &(usize, (_, i32))| {
+        bytes += *size as usize;
+        *index == 0 || bytes <= INPUT_BYTES
+    };
+    Ok(due.into_iter().enumerate().take_while(fits).map(|(_, (key, _))| key).collect())
 }
 
-/// Locks the newest action that nothing has been tried with. As a probe, it is not behind those that caused the pause.
-pub async fn untried(tx: &mut Transaction, now: Timestamp) -> Result<Vec<EffectKey>, Error> {
-    let query = tx.query_scalar(include_str!("../../sql/effect/work_untried.sql"));
-    Ok(query.bind(Time(now)).fetch_all(&mut **tx).await?)
+/// The next unfinished actions in the order of their keys: all of them, or only those that are running.
+pub async fn page(tx: &mut Transaction, after: Option<EffectKey>, only_running: bool) -> Result<Vec<EffectKey>, Error> {
+    let query = tx.query_scalar(match only_running {
+        true => "select effect_key from {schema}.work where state = 'running' and effect_key > $1 order by 1 limit 500",
+        false => "select effect_key from {schema}.work where effect_key > $1 order by 1 limit 500",
+    });
+    Ok(query.bind(after.unwrap_or_default()).fetch_all(&mut **tx).await?)
+}
+
+/// How many actions are unknown because of a restore.
+pub async fn forgotten(tx: &mut Transaction) -> Result<i64, Error> {
+    let query = tx.query_scalar(
+        "select count(*) from {schema}.work where state = 'unknown' and reason_data ->> 'code' = 'forgotten'",
+    );
+    Ok(query.fetch_one(&mut **tx).await?)
 }
 
 /// When the next action with this status is due.

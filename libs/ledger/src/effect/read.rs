@@ -12,7 +12,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use sqlx::{Row, postgres::PgRow};
 
 use super::search;
-use crate::{Error, Statement, Transaction, column, erasures::Tombstones, manifest, slot};
+use crate::{Error, Statement, Time, Transaction, column, erasures::Tombstones, manifest, slot};
 
 /// Where the ledger has the things of a slice, which is what the writer needs in order to move them.
 #[derive(Default)]
@@ -79,7 +79,7 @@ fn has_records(needs: &Needs) -> bool {
 fn statement(needs: &Needs) -> Statement {
     let mut read = Statement::default();
     manifest::select(&mut read);
-    read.select(include_str!("../../sql/effect/is_paused.sql"));
+    read.select(include_str!("../../sql/effect/obstacles_read.sql"));
     Tombstones::select(&mut read, &needs.subjects);
     read.select(include_str!("../../sql/effect/claims_read.sql"));
     read.bind(column(&needs.claims, |event| slot_in(needs, **event))).bind(&needs.unlikely_actions);
@@ -102,6 +102,8 @@ fn statement(needs: &Needs) -> Statement {
 fn assemble(row: &PgRow, needs: &Needs) -> Result<(Slice, Stored, bool), Error> {
     let (mut slice, mut stored, mut is_fresh) = (Slice::default(), Stored::default(), true);
     slice.is_paused = row.try_get("is_paused")?;
+    slice.is_unverified = !row.try_get::<bool, _>("is_verified")?;
+    slice.blind_until = row.try_get::<Option<Time>, _>("blind_until")?.map(|time| time.0);
     slice.being_erased.extend(row.try_get::<Vec<SubjectKey>, _>("being_erased")?);
     slice.tombstones = Tombstones::from_row(row)?.0;
     let claimed = HashSet::<_>::from_iter(row.try_get::<Vec<Key>, _>("claimed")?.into_iter().map(slot::end));
@@ -206,6 +208,7 @@ struct HistoryRow {
     reason_data: Option<Reason>,
     owner: Option<Text>,
     last_decision: Option<DecisionId>,
+    marks: Option<u32>,
     destination_id: Option<Text>,
     change: Option<String>,
 }
@@ -242,6 +245,7 @@ impl HistoryRow {
             has_redo: self.has_redo?,
             owner: self.owner,
             last_decision: self.last_decision,
+            marks: self.marks.unwrap_or_default(),
         };
         let effect = Effect { destination_id: self.destination_id, change: self.change };
         let (status, at, in_doubt) = (self.state?, self.finished_at?, self.in_doubt?);

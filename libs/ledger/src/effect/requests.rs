@@ -9,7 +9,7 @@ use sqlx::types::Json;
 use uuid::Uuid;
 
 use super::write::to_json;
-use crate::{Error, Transaction, values::brief};
+use crate::{Error, Transaction, erasures::Person, values::brief};
 
 /// Ledgers store this as JSON. Rename nothing in it, and give a new field a default.
 #[derive(Serialize, Deserialize)]
@@ -40,14 +40,15 @@ pub struct Erasure {
 }
 
 impl Erasure {
-    pub fn new(scope: &envelope::Scope, id: &str, found: &super::erasure::Found) -> Self {
+    pub fn new(person: &Person, found: &super::erasure::Found) -> Self {
+        let Person { subject, provider, tenant, id } = person.clone();
         Self {
-            provider: scope.provider.clone(),
-            tenant: scope.tenant.clone(),
-            id: id.to_owned(),
+            provider,
+            tenant,
+            id,
             resources: found.resources.clone(),
             destination_ids: found.destination_ids.clone(),
-            subject: scope.subject_key(id),
+            subject,
         }
     }
 }

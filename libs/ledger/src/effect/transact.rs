@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use machine::{Answer, Command, Needs, Policy, Refusal, Slice};
 
 use super::{Input, Stored, Trace, queue, read, write};
-use crate::{Error, Statement, Transaction, journal};
+use crate::{Error, Statement, Transaction, journal, marks::Mark};
 
 /// One for each command, in order.
 pub type Answers = Vec<Result<Answer, Refusal>>;
@@ -69,6 +69,11 @@ impl Turn<'_> {
     /// A further command, for an action that is in the slice already.
     pub fn step(&mut self, command: Command, now: Timestamp) -> Result<Answer, Refusal> {
         machine::step(&mut self.slice, command, self.policy, now)
+    }
+
+    /// For a caller that publishes the marks itself, after the commit.
+    pub fn take_marks(&mut self) -> Vec<Mark> {
+        self.slice.take_marks().into_iter().map(Mark::Action).collect()
     }
 
     /// What attempts of these actions need. It takes a round trip only for those that were planned before this turn.

@@ -8,7 +8,7 @@ use machine::{Action, Changes, Reason, Receipt, Slice, Text};
 use serde::Serialize;
 
 use super::{Stored, Trace, search};
-use crate::{Ledger, Statement, Time, column, journal::Counts, slot, statement::Rows};
+use crate::{Ledger, Statement, Time, column, journal::Counts, marks, slot, statement::Rows};
 
 /// A row of `history`.
 struct Filed<'a> {
@@ -47,6 +47,7 @@ pub(crate) fn write(write: &mut Statement, ledger: &Ledger, slice: &Slice, store
     resources(write, slice, now);
     attempts(write, changes, now);
     replays(write, changes, now);
+    marks::write(write, &column(&changes.marks, |mark| marks::Mark::Action(mark.clone())));
 
     let mut counts = Counts::default();
     changes.results().for_each(|(_, result)| counts.add(now, "", result, false));
@@ -151,6 +152,7 @@ fn history(write: &mut Statement, rows: &[Filed]) {
         .column("has_redo", |row| Some(row.action?.tally().has_redo))
         .column("item", |row| Some(row.action?.origin().item.as_str()).filter(|item| !item.is_empty()))
         .column("last_decision", |row| row.action?.tally().last_decision)
+        .column("marks", |row| Some(row.action?.tally().marks as i32))
         .column("destination_id", |row| row.action?.ending()?.effect.destination_id.as_ref().map(Text::as_str))
         .column("change", |row| row.action?.ending()?.effect.change.as_deref());
     action_columns(rows, |row| row.action).insert_into("history");
@@ -166,6 +168,8 @@ fn work(write: &mut Statement, actions: &[&Action], changes: &Changes) {
         .column("received_at", |action| action.received_at().map(Time))
         .column("due_at", |action| action.due_at().map(Time))
         .column("attempt_at", |action| action.attempt_at().map(Time))
+        .column("lane", |action| action.lane().0)
+        .column("size", |action| action.size() as i32)
         .json("action", to_json);
     action_columns(rows, |action| Some(*action)).upsert_into("work", "effect_key");
 
@@ -216,9 +220,8 @@ fn resources(write: &mut Statement, slice: &Slice, now: Timestamp) {
 }
 
 fn attempts(write: &mut Statement, changes: &Changes, now: Timestamp) {
-    // A transactional effect has no destination but its own database.
     let guarantee =
-        |terms: machine::Terms| if terms.destination.is_nil() { "transactional" } else { terms.guarantee.word() };
+        |terms: machine::Terms| if terms.is_transactional() { "transactional" } else { terms.guarantee.word() };
     (write.rows(&changes.attempts))
         .column("effect_key", |attempt| attempt.action)
         .column("number", |attempt| attempt.number as i32)

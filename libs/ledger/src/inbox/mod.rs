@@ -1,7 +1,9 @@
 //! The inbox's ledger: events, their deliveries and payloads, and the quarantine.
 
+pub mod erasure;
 pub mod fetches;
 pub mod payloads;
+pub mod quarantine;
 pub mod search;
 
 use std::collections::{HashMap, HashSet};

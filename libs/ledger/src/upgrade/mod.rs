@@ -9,6 +9,7 @@ mod inbox;
 
 use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
 use sqlx::{AssertSqlSafe, Executor};
 
 use crate::{Error, Ledger, Schema, Transaction, schema::patiently};
@@ -32,6 +33,7 @@ pub async fn run(
 ) -> Result<Vec<String>, Error> {
     effect::let_attempts_end(ledger, tell).await?;
     ledger.migrate(schemas).await?;
+    patiently(|| ledger.add_partitions(Timestamp::now())).await?;
     let (is_inbox, is_effect) = (exists(ledger, "format_1_events").await?, exists(ledger, "format_1_actions").await?);
     let mut upgrade = Upgrade { ledger, tell, told_at: Instant::now() };
     if is_inbox {

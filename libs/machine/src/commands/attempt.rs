@@ -18,6 +18,9 @@ use crate::{
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30 * 60);
 
+/// An action whose attempt has outlived so many workers is taken to kill them, and is given up.
+const MOST_LOST_LEASES: u32 = 8;
+
 /// What a worker needs to know of the attempt that it may now make.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Leased {
@@ -95,7 +98,7 @@ pub(crate) fn lease(
         lease_ends_at: now + policy.lease,
         terms: policy.terms,
         // Doubt costs a repeatable effect so little that it is not worth a second write to narrow it.
-        is_sending: matches!(policy.terms.guarantee, Guarantee::Repeatable { .. }),
+        is_sending: policy.terms.guarantee.is_repeatable(),
         parts: leased.parts.clone(),
         doubt,
         cancelled: None,
@@ -163,17 +166,12 @@ pub(crate) fn give_back(slice: &mut Slice, key: EffectKey, lease: LeaseId, now: 
 }
 
 pub(crate) fn expire(slice: &mut Slice, key: EffectKey, policy: &Policy, now: Timestamp) -> Result<Answer, Refusal> {
-    match &slice.find(key)?.state {
-        State::Running(running) if running.lease_ends_at <= now => report(
-            slice,
-            key,
-            running.lease,
-            Outcome::of_silence(running.is_sending, "the worker stopped"),
-            policy,
-            now,
-        ),
-        _ => Err(Refusal::NotDue),
-    }
+    let (lease, is_sending) = match &slice.find(key)?.state {
+        State::Running(running) if running.lease_ends_at <= now => (running.lease, running.is_sending),
+        _ => return Err(Refusal::NotDue),
+    };
+    slice.edit(key).task.iter_mut().for_each(|task| task.lost_leases += 1);
+    report(slice, key, lease, Outcome::of_silence(is_sending, "the worker stopped"), policy, now)
 }
 
 pub(crate) fn report(
@@ -192,7 +190,7 @@ pub(crate) fn report(
     };
     let state = match outcome {
         // It spends no attempt, and goes to the back of the queue, so that probes take different actions in turn.
-        Outcome::Pause { reason, .. } => {
+        Outcome::Pause { reason, .. } | Outcome::PauseLane { reason, .. } => {
             State::pending(now, Some(Reason::DestinationPaused { detail: reason.into() }), running.doubt)
         }
         outcome => record_outcome(slice, key, &running, outcome, policy, now),
@@ -203,7 +201,7 @@ pub(crate) fn report(
 }
 
 /// Carries out an import or erasure that had to wait for the end of an attempt.
-fn cancel(slice: &mut Slice, key: EffectKey, cancellation: Option<Cancellation>, now: Timestamp) {
+pub(super) fn cancel(slice: &mut Slice, key: EffectKey, cancellation: Option<Cancellation>, now: Timestamp) {
     match cancellation {
         Some(Cancellation::Imported) => super::import::end(slice, key, now),
         Some(Cancellation::Erased) => super::erase::end(slice, key, now),
@@ -228,7 +226,8 @@ fn record_outcome(
     let quiet_period = update_resource(slice, key, running, &outcome, policy, now);
     let since = running.doubt.map_or(running.started_at, |doubt| doubt.since);
     let this_doubt = Doubt { since, terms: Some(running.terms) };
-    let is_out_of_time = now >= first_at + policy.retry_for;
+    let is_fatal = slice.actions[&key].task.as_ref().is_some_and(|task| task.lost_leases >= MOST_LOST_LEASES);
+    let is_out_of_time = now >= first_at + policy.retry_for || is_fatal;
     let backoff = || policy.delay(number - 1, LONGEST_BACKOFF, key.as_u64_pair().0 ^ u64::from(number));
     // Doubt is sticky: "dead" would tell a person that nothing happened.
     let give_up = |reason, doubt: Option<Doubt>| match doubt {
@@ -251,7 +250,9 @@ fn record_outcome(
             _ => success(done, now),
         },
         Outcome::Rejected(detail) => give_up(Reason::Rejected { detail: detail.into() }, running.doubt),
-        Outcome::Retry { reason, after } | Outcome::Pause { reason, after } => retry(reason, after, running.doubt),
+        Outcome::Retry { reason, after } | Outcome::Pause { reason, after } | Outcome::PauseLane { reason, after } => {
+            retry(reason, after, running.doubt)
+        }
         Outcome::Unknown(detail) | Outcome::Inconclusive(detail) => match this_doubt.allows(&policy.terms, now) {
             true => retry(detail, None, Some(this_doubt)),
             false => State::unknown(Reason::Unconfirmed { detail: detail.into() }, this_doubt, now),

@@ -98,7 +98,7 @@ pub(crate) fn decide(slice: &mut Slice, key: EffectKey, choice: &Choice, now: Ti
             // Its time for retries starts over, and its age no longer counts.
             action.tally.first_attempt_at = None;
             if let Some(task) = &mut action.task {
-                task.hold_after = None;
+                (task.hold_after, task.lost_leases) = (None, 0);
             }
             if decision == Decision::Release {
                 slice.break_tie(key, Tiebreak::Chosen);

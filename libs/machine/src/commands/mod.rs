@@ -7,13 +7,14 @@ pub(crate) mod import;
 pub(crate) mod lookup;
 pub(crate) mod plan;
 pub(crate) mod replay;
+pub(crate) mod restore;
 pub(crate) mod tie;
 
 use std::sync::Arc;
 
 use envelope::{EffectKey, LeaseId, ResourceKey};
 
-use crate::{Choice, Erased, Leased, Needs, Offer, Outcome, Reading, Reception, Replay, Status, Text};
+use crate::{Choice, Erased, Forgotten, Leased, Mark, Needs, Offer, Outcome, Reading, Reception, Replay, Status, Text};
 
 #[derive(Clone, Debug)]
 pub enum Command {
@@ -51,6 +52,14 @@ pub enum Command {
     Erase(EffectKey),
     /// So is the resource.
     EraseValues(ResourceKey),
+
+    /// A ledger that may have been restored has read a mark from the stream.
+    Recall {
+        mark: Box<Mark>,
+        is_last_reading: bool,
+    },
+    /// It has read them all, and this action is still unfinished.
+    Doubt(EffectKey, Forgotten),
 }
 
 impl Command {
@@ -74,6 +83,15 @@ impl Command {
                 }
                 offer.add_needs(needs);
             }
+            Self::Recall { mark, is_last_reading } => mark.add_needs(*is_last_reading, needs),
+            Self::EraseValues(key) => needs.resources.push(*key),
+            _ => needs.actions.extend(self.action()),
+        }
+    }
+
+    /// The action that the command is about, if it names one by its key.
+    pub(crate) fn action(&self) -> Option<EffectKey> {
+        match self {
             Self::Lease(key, _)
             | Self::MarkSending(key, _)
             | Self::Renew(key, _)
@@ -86,8 +104,9 @@ impl Command {
             | Self::ProviderRead(key, _)
             | Self::Decide(key, _)
             | Self::Import(key)
-            | Self::Erase(key) => needs.actions.push(*key),
-            Self::EraseValues(key) => needs.resources.push(*key),
+            | Self::Erase(key)
+            | Self::Doubt(key, _) => Some(*key),
+            Self::Plan(_) | Self::Replay(..) | Self::EraseValues(_) | Self::Recall { .. } => None,
         }
     }
 }
@@ -107,6 +126,8 @@ pub enum Answer {
     /// The decision needs the action's event to be replayed. The action then has this version.
     NeedsReplay(u32),
     Erased(Erased),
+    /// The ledger had forgotten the mark, and has nothing to apply it to.
+    NotYet,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -119,6 +140,8 @@ pub enum Refusal {
     NotDue,
     #[error("the effect is paused")]
     Paused,
+    #[error("PostgreSQL has restarted or been restored, and the effect has yet to compare its ledger with the stream")]
+    Unverified,
     #[error("the lease is lost")]
     LeaseLost,
     #[error("it has changed since you looked at it, and is now {0}; look again before you decide")]

@@ -6,8 +6,8 @@ use envelope::{EffectKey, Envelope, EventKey, ResourceKey};
 use jiff::Timestamp;
 
 use crate::{
-    Action, Answer, Attempt, Cause, Needs, Origin, Policy, Position, Reason, Receipt, Reception, Refusal, Rule, Slice,
-    Status, Tally, Text, action::Task, state::State,
+    Action, Answer, Attempt, Cause, Forgotten, Lane, Needs, Origin, Policy, Position, Reason, Receipt, Reception,
+    Refusal, Rule, Slice, Status, Tally, Text, action::Task, state::State,
 };
 
 /// An event, and what the rules make of it.
@@ -39,6 +39,7 @@ pub struct Plan {
 pub struct Work {
     /// The effect's input, as JSON.
     pub input: Arc<str>,
+    pub lane: Lane,
     pub resource: Option<(ResourceKey, Position)>,
     pub not_before: Option<Timestamp>,
     /// If no attempt has been made by then, a person decides.
@@ -115,8 +116,9 @@ impl Offer {
     pub(super) fn action(&self, plan: Plan, is_replayed: bool, now: Timestamp) -> (Action, Content) {
         let Plan { key, rule, item, has_business_key, work, .. } = plan;
         let received_at = self.event.received();
+        let (lane, size) = work.as_ref().map(|work| (work.lane, work.input.len() as u32)).unwrap_or_default();
         let (state, input, place, hold_after) = match work {
-            Ok(Work { input, resource, not_before, hold_after }) => {
+            Ok(Work { input, resource, not_before, hold_after, .. }) => {
                 let due_at = not_before.map_or(now, |time| time.max(now));
                 (State::pending(due_at, None, None), Some(input), resource, hold_after)
             }
@@ -127,7 +129,7 @@ impl Offer {
         let item = item.replace('\0', "\u{fffd}");
         let origin =
             Origin { key, event: self.cause(), rule, item, resource, has_business_key, is_replayed, created_at };
-        let task = Some(Task { received_at, position, hold_after });
+        let task = Some(Task { received_at, position, hold_after, lane, size, lost_leases: 0 });
         (Action { origin, tally: Tally::default(), state, task }, Content { input, event: self.event.clone() })
     }
 }
@@ -149,7 +151,7 @@ pub(crate) fn plan(slice: &mut Slice, mut offer: Offer, policy: &Policy, now: Ti
         let stored = slice.actions.get(&plan.key);
         if stored.map_or(!slice.spent.contains(&plan.key), |stored| stored.status() == Status::Withdrawn) {
             let (action, content) = offer.action(plan, false, now);
-            admit(slice, action, content, now);
+            admit(slice, action, content, policy, now);
             has_own = true;
         }
     }
@@ -167,8 +169,11 @@ pub(crate) fn plan(slice: &mut Slice, mut offer: Offer, policy: &Policy, now: Ti
 }
 
 /// Stores a newly planned action. If one had its key before, it carries that one's tally on.
-pub(super) fn admit(slice: &mut Slice, mut action: Action, content: Content, now: Timestamp) {
-    let key = action.key();
+pub(super) fn admit(slice: &mut Slice, mut action: Action, content: Content, policy: &Policy, now: Timestamp) {
+    let (key, event) = (action.key(), &content.event);
+    let happened = event.received().min(event.occurred().unwrap_or(Timestamp::MAX));
+    // A replay or a backfill can bring an event whose action a restore has lost without a trace.
+    let may_be_forgotten = !slice.actions.contains_key(&key) && slice.blind_until.is_some_and(|until| happened < until);
     if let Some(old) = slice.actions.get(&key) {
         let redone = old.tally.redone + action.tally.redone;
         action.tally = Tally { version: old.tally.version + 1, first_attempt_at: None, redone, ..old.tally.clone() };
@@ -178,5 +183,9 @@ pub(super) fn admit(slice: &mut Slice, mut action: Action, content: Content, now
     slice.admit(action, content);
     if is_held {
         slice.enter(key, State::TooOld);
+    }
+    if may_be_forgotten {
+        let forgotten = Forgotten { since: Some(happened), blind_until: Some(Timestamp::MAX), rekeyed_at: None };
+        let _ = super::restore::doubt(slice, key, forgotten, policy, now);
     }
 }

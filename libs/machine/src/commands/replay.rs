@@ -105,7 +105,7 @@ pub(crate) fn replay(
         Ok(Orders { rulings, asked_for, admit: actions, close }) => {
             update_receipt(slice, &offer, asked_for, now);
             close.into_iter().for_each(|(key, status, reason)| slice.finish(key, status, reason, now));
-            actions.into_iter().for_each(|(action, content)| admit(slice, action, content, now));
+            actions.into_iter().for_each(|(action, content)| admit(slice, action, content, policy, now));
             (None, rulings)
         }
     };

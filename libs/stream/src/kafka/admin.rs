@@ -22,20 +22,34 @@ struct Admin<'a> {
     options: AdminOptions,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Limits {
+    /// The settings under which it can lose what it has acknowledged, each with its remedy.
+    pub risks: Vec<String>,
     pub max_envelope: usize,
     pub retention: Option<Duration>,
 }
 
 /// Gives the topic's limits, if its settings keep events.
 pub(super) async fn check(kafka: &Kafka) -> Result<Limits, Error> {
-    let config = Admin::new(kafka, PATIENCE)?.config().await?;
+    let config = Admin::new(kafka, PATIENCE).await?.config().await?;
     if value(&config, "cleanup.policy").contains("compact") {
         let remedy = "compaction deletes the earlier deliveries of an event; set `cleanup.policy=delete`";
         return Err(Error::Unfit(format!("the topic {} can lose events: {remedy}", kafka.topic())));
     }
+    let (brokers, replicas) = shape(kafka).await?;
+    let in_sync: usize = value(&config, "min.insync.replicas").parse().unwrap_or(1);
+    let risks = [
+        (replicas < 3 && brokers >= 3, "it has fewer than 3 replicas, and Kafka does not sync its disk; give it 3"),
+        (replicas >= 2 && in_sync < 2, "one broker alone may hold an acknowledged event; set `min.insync.replicas=2`"),
+        (
+            value(&config, "unclean.leader.election.enable") == "true",
+            "a replica that lags can become its leader; set `unclean.leader.election.enable=false`",
+        ),
+    ];
+    let risk = |(_, risk)| format!("in the topic {}, {risk}, or `stream.accept_loss = true`", kafka.topic());
     Ok(Limits {
+        risks: risks.into_iter().filter(|(applies, _)| *applies).map(risk).collect(),
         max_envelope: value(&config, "max.message.bytes")
             .parse()
             .unwrap_or(1 << 20)
@@ -46,7 +60,7 @@ pub(super) async fn check(kafka: &Kafka) -> Result<Limits, Error> {
 }
 
 pub(super) async fn provision(kafka: &Kafka) -> Result<Vec<String>, Error> {
-    let admin = Admin::new(kafka, Duration::from_secs(30))?;
+    let admin = Admin::new(kafka, Duration::from_secs(30)).await?;
     match kafka.describe().await {
         Ok((_, partitions)) => admin.update(partitions as u32).await?,
         Err(Error::Missing(_)) => admin.create().await?,
@@ -76,14 +90,6 @@ pub(super) async fn provision(kafka: &Kafka) -> Result<Vec<String>, Error> {
         (
             replicas < 3,
             "with fewer than 3 replicas, a power cut or a lost disk can lose events: Kafka does not sync before it acknowledges",
-        ),
-        (
-            replicas >= 3 && number("min.insync.replicas") < 2,
-            "with `min.insync.replicas` below 2, one broker alone may hold an acknowledged event",
-        ),
-        (
-            value(&config, "unclean.leader.election.enable") == "true",
-            "with `unclean.leader.election.enable`, a failover can lose events",
         ),
         (number("retention.bytes") > 0, "at `retention.bytes`, Kafka deletes the oldest events, read or not"),
         (extent.max_envelope + FRAMING < MAX_RECORD, &too_small),
@@ -118,9 +124,11 @@ fn wanted(settings: &Settings, partitions: u32) -> BTreeMap<String, String> {
 }
 
 impl<'a> Admin<'a> {
-    fn new(kafka: &'a Kafka, timeout: Duration) -> Result<Self, Error> {
+    async fn new(kafka: &'a Kafka, timeout: Duration) -> Result<Self, Error> {
         let options = AdminOptions::new().request_timeout(Some(timeout)).operation_timeout(Some(timeout));
-        Ok(Self { kafka, client: kafka.0.clients.admin()?, options })
+        let client = kafka.0.clients.admin()?;
+        kafka.0.clients.sign_in(client.inner()).await?;
+        Ok(Self { kafka, client, options })
     }
 
     /// The answer for the one topic that was asked about.
@@ -154,7 +162,7 @@ impl<'a> Admin<'a> {
         let defaults = [
             ("cleanup.policy", "delete".to_owned()),
             ("unclean.leader.election.enable", "false".to_owned()),
-            ("min.insync.replicas", (if replicas >= 3 { "2" } else { "1" }).to_owned()),
+            ("min.insync.replicas", replicas.min(2).to_string()),
             ("max.message.bytes", MAX_RECORD.to_string()),
             ("retention.ms", Settings::DEFAULT_RETENTION.as_millis().to_string()),
             ("retention.bytes", "-1".to_owned()),
@@ -162,10 +170,27 @@ impl<'a> Admin<'a> {
         let mut config = BTreeMap::from(defaults.map(|(name, value)| (name.to_owned(), value)));
         config.extend(wanted(settings, partitions));
 
-        let topic = NewTopic::new(self.kafka.topic(), partitions as i32, TopicReplication::Fixed(replicas as i32));
-        let topic = config.iter().fold(topic, |topic, (name, value)| topic.set(name, value));
-        let answers = self.client.create_topics([&topic], &self.options);
-        self.single(answers.await, |(_, code)| code).map(drop)
+        // A managed cluster may forbid a setting, or have a lower ceiling for it. What it allows is checked afterwards.
+        let mut fallbacks = [
+            ("unclean.leader.election.enable", None),
+            ("max.message.bytes", Some(8 << 20)),
+            ("max.message.bytes", None),
+        ]
+        .into_iter();
+        loop {
+            let topic = NewTopic::new(self.kafka.topic(), partitions as i32, TopicReplication::Fixed(replicas as i32));
+            let topic = config.iter().fold(topic, |topic, (name, value)| topic.set(name, value));
+            let answers = self.client.create_topics([&topic], &self.options).await;
+            let is_forbidden = matches!(
+                answers.as_deref(),
+                Ok([Err((_, RDKafkaErrorCode::PolicyViolation | RDKafkaErrorCode::InvalidConfig))])
+            );
+            match fallbacks.next().filter(|_| is_forbidden) {
+                Some((name, Some(value))) => config.insert(name.to_owned(), value.to_string()),
+                Some((name, None)) => config.remove(name),
+                None => return self.single(answers, |(_, code)| code).map(drop),
+            };
+        }
     }
 
     async fn update(&self, partitions: u32) -> Result<(), Error> {

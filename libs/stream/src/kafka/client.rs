@@ -9,13 +9,14 @@ use config::{Fault, Hidden, Secret, Section};
 use rdkafka::{
     ClientConfig, ClientContext,
     admin::AdminClient,
+    client::Client,
     config::{FromClientConfigAndContext, RDKafkaLogLevel},
     consumer::{BaseConsumer, ConsumerContext, StreamConsumer},
     error::{KafkaError, RDKafkaErrorCode},
     producer::FutureProducer,
 };
 
-use super::{MAX_RECORD, offsets::Resumer};
+use super::{MAX_RECORD, oauth::Tokens, offsets::Resumer};
 use crate::{Error, Settings, security::Access};
 
 /// The promises rest on these, so `stream.kafka` may not change them.
@@ -105,6 +106,7 @@ pub(super) struct Clients {
     extra: Vec<(String, Hidden)>,
     takeover: Duration,
     context: Context,
+    tokens: Option<Tokens>,
 }
 
 impl Clients {
@@ -119,8 +121,13 @@ impl Clients {
             .set("socket.keepalive.enable", "true")
             .set("enable.metrics.push", "false");
         let transport = if access.tls.is_some() { "ssl" } else { "plaintext" };
-        common.set("security.protocol", format!("{}{transport}", if access.login.is_some() { "sasl_" } else { "" }));
-        if let Some((user, password)) = access.login {
+        common.set(
+            "security.protocol",
+            format!("{}{transport}", if access.login.is_some() || settings.oauth.is_some() { "sasl_" } else { "" }),
+        );
+        if settings.oauth.is_some() {
+            common.set("sasl.mechanism", "OAUTHBEARER");
+        } else if let Some((user, password)) = access.login {
             common.set("sasl.mechanism", access.sasl).set("sasl.username", user).set("sasl.password", password);
         }
         if let Some(tls) = access.tls {
@@ -136,7 +143,17 @@ impl Clients {
             .iter()
             .map(|(name, value)| Ok((name.clone(), value.resolve()?)))
             .collect::<Result<_, Fault>>()?;
-        Ok(Self { common, extra, takeover: settings.takeover, context: Context::default() })
+        let tokens = settings.oauth.as_ref().map(Tokens::new).transpose()?;
+        Ok(Self { common, extra, takeover: settings.takeover, context: Context::default(), tokens })
+    }
+
+    /// Gives the client the current OAuth token, if that is how it signs in.
+    pub async fn sign_in<C: ClientContext>(&self, client: &Client<C>) -> Result<(), Error> {
+        match &self.tokens {
+            // Boxed, or the future of every publish would have room for an HTTP request.
+            Some(tokens) => Box::pin(tokens.sign_in(client)).await,
+            None => Ok(()),
+        }
     }
 
     pub fn producer(&self) -> Result<FutureProducer<Context>, Error> {
@@ -171,12 +188,18 @@ impl Clients {
         self.create(Resumer::new(self.context.clone(), topic_id.into()), &defaults, &MEMBER)
     }
 
-    /// Reads a group's offsets and single records, without joining it.
-    pub fn observer(&self, group: &str) -> Result<BaseConsumer<Context>, Error> {
-        let fixed =
-            [("enable.auto.commit", "false"), ("max.partition.fetch.bytes", "1024"), ("queued.min.messages", "1")];
-        let defaults = [("group.id", group), ("auto.offset.reset", "earliest"), ("fetch.queue.backoff.ms", "50")];
-        self.create(self.context.clone(), &defaults, &fixed)
+    /// Reads a group's offsets and records, without joining it. Unless it is for `bulk`, it fetches as little as it can.
+    pub fn observer(&self, group: &str, is_bulk: bool) -> Result<BaseConsumer<Context>, Error> {
+        let fixed = [
+            ("enable.auto.commit", "false"),
+            ("enable.partition.eof", "true"),
+            ("auto.offset.reset", "error"),
+            ("fetch.wait.max.ms", "20"),
+            ("queued.max.messages.kbytes", "4096"),
+            ("max.partition.fetch.bytes", if is_bulk { "1048576" } else { "1024" }),
+            ("queued.min.messages", if is_bulk { "2000" } else { "1" }),
+        ];
+        self.create(self.context.clone(), &[("group.id", group), ("fetch.queue.backoff.ms", "20")], &fixed)
     }
 
     pub fn admin(&self) -> Result<AdminClient<Context>, Error> {

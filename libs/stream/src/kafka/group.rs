@@ -53,6 +53,7 @@ impl Member {
     }
 
     async fn receive(&mut self) -> Result<(), Error> {
+        self.kafka.0.clients.sign_in(self.consumer.client()).await?;
         let mut next = timeout(IDLE, self.consumer.recv()).await.ok();
         while let Some(received) = next {
             match received {
@@ -75,7 +76,7 @@ impl Drop for Member {
     }
 }
 
-fn add(batch: &mut Batch, record: &BorrowedMessage) {
+pub(super) fn add(batch: &mut Batch, record: &BorrowedMessage) {
     let stored_at =
         record.timestamp().to_millis().and_then(|time| Timestamp::from_millisecond(time).ok()).unwrap_or_default();
     let position = Position { partition: record.partition(), offset: record.offset(), stored_at };

@@ -1,27 +1,34 @@
 //! Kafka. Each envelope is one record with the event key as its key, and each consumer is one group.
 
 mod admin;
-mod backlog;
 mod client;
 mod describe;
 mod group;
+pub(crate) mod oauth;
+mod observer;
 mod offsets;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap, hash_map::Entry},
+    ops::Range,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
 use async_trait::async_trait;
+use envelope::Batch;
 use futures_util::future::try_join_all;
+use jiff::Timestamp;
 use rdkafka::{
-    error::KafkaError,
+    error::{KafkaError, KafkaResult},
     producer::{FutureProducer, FutureRecord, Producer},
 };
 
 pub(crate) use self::client::read_properties;
-use self::client::{Clients, Context};
+use self::{
+    client::{Clients, Context},
+    observer::Observer,
+};
 use crate::{Backlog, Error, Extent, Outgoing, Partition, Settings, Stream, Subscription, security::Access};
 
 /// For each question to the cluster.
@@ -46,7 +53,8 @@ struct Shared {
     producer: Mutex<Option<FutureProducer<Context>>>,
     /// When the settings of the topic with this ID last passed, and what they were.
     checked: Mutex<Option<(String, Instant, admin::Limits)>>,
-    observers: Mutex<HashMap<String, Arc<backlog::Observer>>>,
+    /// By group, and by whether they read in bulk.
+    observers: Mutex<HashMap<(String, bool), Arc<Observer>>>,
 }
 
 impl Kafka {
@@ -82,6 +90,7 @@ impl Kafka {
         + 'static,
     ) -> Result<T, Error> {
         let (kafka, producer) = (self.clone(), self.producer()?);
+        self.0.clients.sign_in(producer.client()).await?;
         let answer = tokio::task::spawn_blocking(move || question(&kafka, producer.client())).await;
         answer.unwrap_or_else(|error| Err(Error::Unavailable(error.to_string())))
     }
@@ -115,13 +124,30 @@ impl Kafka {
         .await
     }
 
+    /// `question` gets the consumer's observer, and the topic's name.
+    async fn observe<T: Send + 'static>(
+        &self,
+        (consumer, is_bulk): (&str, bool),
+        question: impl FnOnce(&Observer, &str) -> KafkaResult<T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let observer = match self.0.observers.lock().unwrap().entry((self.group(consumer), is_bulk)) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => {
+                let observer = Observer::new(self.0.clients.observer(&new.key().0, is_bulk)?);
+                new.insert(Arc::new(observer)).clone()
+            }
+        };
+        self.0.clients.sign_in(observer.client()).await?;
+        self.ask(move |kafka, _| question(&observer, kafka.topic()).map_err(|error| kafka.failure(error))).await
+    }
+
     async fn limits(&self, topic_id: &str) -> Result<admin::Limits, Error> {
         let checked = self.0.checked.lock().unwrap().clone();
         if let Some((_, _, limit)) = checked.filter(|(id, at, _)| id == topic_id && at.elapsed() < RECHECK_SETTINGS) {
             return Ok(limit);
         }
         let limit = admin::check(self).await?;
-        *self.0.checked.lock().unwrap() = Some((topic_id.to_owned(), Instant::now(), limit));
+        *self.0.checked.lock().unwrap() = Some((topic_id.to_owned(), Instant::now(), limit.clone()));
         Ok(limit)
     }
 }
@@ -139,14 +165,24 @@ impl Stream for Kafka {
 
     async fn inspect(&self) -> Result<Extent, Error> {
         let (stream_id, count) = self.describe().await?;
-        let (admin::Limits { max_envelope, retention }, partitions) =
+        let (admin::Limits { max_envelope, retention, .. }, partitions) =
             (self.limits(&stream_id).await?, self.partitions(count).await?);
         let has_history = partitions.iter().any(|partition| partition.next > 0);
-        Ok(Extent { stream_id, partitions, max_envelope, has_history, retention })
+        Ok(Extent { stream_id, partitions, max_envelope, has_history, retention, fill: None })
+    }
+
+    async fn risks(&self) -> Result<Vec<String>, Error> {
+        match self.describe().await {
+            Ok((topic_id, _)) if !self.0.settings.accepts_loss => Ok(self.limits(&topic_id).await?.risks),
+            // `provision` makes a topic that has none.
+            Ok(_) | Err(Error::Missing(_)) => Ok(Vec::new()),
+            Err(error) => Err(error),
+        }
     }
 
     async fn publish(&self, envelopes: Vec<Outgoing>) -> Result<(), Error> {
         let producer = self.producer()?;
+        self.0.clients.sign_in(producer.client()).await?;
         let send = |Outgoing { key, bytes }| {
             let producer = &producer;
             async move {
@@ -168,16 +204,21 @@ impl Stream for Kafka {
     async fn backlog(&self, consumer: &str) -> Result<Backlog, Error> {
         let (topic_id, count) = self.describe().await?;
         let partitions = self.partitions(count).await?;
-        let observer = match self.0.observers.lock().unwrap().entry(self.group(consumer)) {
-            std::collections::hash_map::Entry::Occupied(known) => known.get().clone(),
-            std::collections::hash_map::Entry::Vacant(new) => {
-                let observer = backlog::Observer::new(self.0.clients.observer(new.key())?);
-                new.insert(Arc::new(observer)).clone()
-            }
-        };
-        self.ask(move |kafka, _| {
-            observer.backlog(kafka.topic(), &topic_id, &partitions).map_err(|error| kafka.failure(error))
-        })
-        .await
+        self.observe((consumer, false), move |observer, topic| observer.backlog(topic, &topic_id, &partitions)).await
+    }
+
+    async fn acknowledged(&self, consumer: &str) -> Result<BTreeMap<i32, i64>, Error> {
+        let (topic_id, count) = self.describe().await?;
+        self.observe((consumer, false), move |observer, topic| observer.committed(topic, &topic_id, count)).await
+    }
+
+    async fn read(&self, consumer: &str, partition: i32, offsets: Range<i64>) -> Result<Batch, Error> {
+        let (topic_id, _) = self.describe().await?;
+        self.observe((consumer, true), move |observer, topic| observer.read(topic, &topic_id, partition, offsets)).await
+    }
+
+    async fn stored_at(&self, consumer: &str, partition: i32, offset: i64) -> Result<Option<Timestamp>, Error> {
+        let read = move |observer: &Observer, topic: &str| observer.read(topic, "", partition, offset..offset + 1);
+        Ok(self.observe((consumer, false), read).await?.spans.first().map(|span| span.last_at))
     }
 }

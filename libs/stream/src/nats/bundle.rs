@@ -8,7 +8,7 @@ use async_nats::{
     jetstream::{Context, message::PublishMessage},
 };
 use bytes::Bytes;
-use envelope::Bundle;
+use envelope::{Batch, Bundle, Position};
 use tokio::sync::{mpsc, oneshot};
 
 use super::unavailable;
@@ -110,6 +110,14 @@ async fn send(jetstream: &Context, subject: Subject, envelopes: Vec<Bytes>) -> R
     // The first wait only queues the message; the second is the acknowledgement.
     let publish = async { jetstream.send_publish(subject, message).await?.await };
     tokio::time::timeout(DEADLINE, publish).await.map_err(unavailable)?.map(drop).map_err(unavailable)
+}
+
+/// Adds a message's envelopes to the batch.
+pub(super) fn unpack(batch: &mut Batch, position: Position, message: &Bytes) {
+    match Bundle::open(message.clone()) {
+        Ok(envelopes) if !envelopes.is_empty() => envelopes.into_iter().for_each(|bytes| batch.push(position, bytes)),
+        _ => batch.push_undecodable(position, "not a bundle of envelopes".into(), message.clone()),
+    }
 }
 
 #[cfg(test)]

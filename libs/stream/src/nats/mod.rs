@@ -1,11 +1,13 @@
 //! NATS JetStream. One subject, one durable pull consumer per hooklatch consumer.
 
 mod bundle;
+mod get;
 mod provision;
 mod pull;
 mod safety;
+mod syncs;
 
-use std::{error::Error as StdError, time::Duration};
+use std::{collections::BTreeMap, error::Error as StdError, ops::Range, time::Duration};
 
 use async_nats::{
     Client, ConnectErrorKind, ConnectOptions,
@@ -18,6 +20,7 @@ use async_nats::{
     },
 };
 use async_trait::async_trait;
+use envelope::Batch;
 use jiff::Timestamp;
 use tokio::sync::OnceCell;
 
@@ -134,6 +137,10 @@ impl Nats {
             partitions: vec![Partition { number: 0, origin, first: first.max(origin), next }],
             max_envelope,
             has_history: next > origin,
+            fill: u64::try_from(info.config.max_bytes)
+                .ok()
+                .filter(|most| *most > 0)
+                .map(|most| (info.state.bytes, most)),
             retention: Some(info.config.max_age).filter(|age| !age.is_zero()),
         })
     }
@@ -151,6 +158,10 @@ impl Stream for Nats {
 
     async fn inspect(&self) -> Result<Extent, Error> {
         self.extent(self.stream().await?.cached_info()).await
+    }
+
+    async fn risks(&self) -> Result<Vec<String>, Error> {
+        Ok(if self.settings.accepts_loss { Vec::new() } else { Vec::from_iter(syncs::risk(&self.settings).await) })
     }
 
     async fn publish(&self, envelopes: Vec<Outgoing>) -> Result<(), Error> {
@@ -174,6 +185,20 @@ impl Stream for Nats {
         let next = (info.ack_floor.stream_sequence + 1).max(stream.cached_info().state.first_sequence);
         let oldest = stream.get_raw_message(next).await.ok();
         Ok(Backlog { messages, oldest: oldest.map(|message| timestamp(message.time.unix_timestamp_nanos())) })
+    }
+
+    async fn acknowledged(&self, consumer: &str) -> Result<BTreeMap<i32, i64>, Error> {
+        let info = self.stream().await?.consumer_info(self.durable(consumer)).await.map_err(unavailable)?;
+        Ok([(0, info.ack_floor.stream_sequence as i64 + 1)].into())
+    }
+
+    async fn read(&self, _: &str, _: i32, offsets: Range<i64>) -> Result<Batch, Error> {
+        let stream = self.stream().await?;
+        get::batch(&stream, &self.extent(stream.cached_info()).await?.stream_id, offsets).await
+    }
+
+    async fn stored_at(&self, _: &str, _: i32, offset: i64) -> Result<Option<Timestamp>, Error> {
+        Ok(get::message(&self.stream().await?, offset).await?.map(|(position, _)| position.stored_at))
     }
 }
 

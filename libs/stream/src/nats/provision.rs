@@ -12,8 +12,8 @@ use crate::{Error, Settings};
 const DEFAULT_SIZE: i64 = 16 << 30;
 const SMALLEST_DEFAULT_SIZE: i64 = 128 << 20;
 
-/// Shared by all processes of one consumer. At this limit delivery would stop without an error.
-const MAX_ACK_PENDING: i64 = 20_000;
+/// A limit would be shared by all processes of a consumer, so that further ones added nothing. Each bounds its own pulls.
+const MAX_ACK_PENDING: i64 = -1;
 
 pub(super) async fn run(nats: &Nats, consumers: &[String]) -> Result<Vec<String>, Error> {
     let (jetstream, settings) = (&nats.connection().await?.jetstream, &nats.settings);
@@ -47,7 +47,6 @@ pub(super) async fn run(nats: &Nats, consumers: &[String]) -> Result<Vec<String>
             max_envelope >> 10
         ));
     }
-    notes.push("not checked: surviving a power cut needs `jetstream { sync_interval: always }` on the server".into());
     Ok(notes)
 }
 

@@ -6,10 +6,10 @@ use async_nats::{
 };
 use async_trait::async_trait;
 use bytes::Bytes;
-use envelope::{Batch, Bundle, Position};
+use envelope::{Batch, Position};
 use futures_util::{FutureExt, StreamExt};
 
-use super::{FRAMING, timestamp, unavailable};
+use super::{FRAMING, bundle::unpack, timestamp, unavailable};
 use crate::{Error, Extent, Subscription};
 
 /// Messages on their way to one process. If it dies, they wait for the takeover time.
@@ -46,13 +46,7 @@ impl Pull {
         let position = Position { partition: 0, offset: info.stream_sequence as i64, stored_at };
         batch.has_more = info.pending > 0;
         self.unacknowledged.extend(message.reply.clone());
-
-        match Bundle::open(message.payload.clone()) {
-            Ok(envelopes) if !envelopes.is_empty() => {
-                envelopes.into_iter().for_each(|envelope| batch.push(position, envelope));
-            }
-            _ => batch.push_undecodable(position, "not a bundle of envelopes".into(), message.payload.clone()),
-        }
+        unpack(batch, position, &message.payload);
         Ok(())
     }
 

@@ -9,18 +9,17 @@ use std::{
 };
 
 use axum::Json;
-use envelope::{DeliveryId, EventKey, Scope, SubjectKey};
+use envelope::{EventKey, Scope, SubjectKey};
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use ledger::{
-    column,
     effect::{
         erasure::{self, Found},
         requests::{self, Progress, Request},
     },
-    erasures,
-    inbox::payloads,
-    journal, manifest,
+    erasures::{self, Person},
+    inbox, journal, manifest,
+    marks::{self, Mark},
     names::{Entry, Kind},
 };
 use machine::Policy;
@@ -29,7 +28,7 @@ use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
 use uuid::Uuid;
 
-use crate::{Admin, Effect, Error, Result, State, auth::Operator, query, selection::Selection};
+use crate::{Admin, Effect, Error, Result, State, auth::Operator, query};
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -59,7 +58,8 @@ pub(super) fn router() -> OpenApiRouter<Arc<Admin>> {
 #[utoipa::path(post, path = "/v1/erasures", request_body = Erasure, responses((status = OK, body = Erased)))]
 async fn erase(Operator(actor): Operator, admin: State, Json(request): Json<Erasure>) -> Result<Json<Erased>> {
     let (scope, id) = (scope(&admin, request.source.as_deref())?, ledger::clean(request.subject.trim()));
-    let (subject, now) = (scope.subject_key(&id), Timestamp::now());
+    let (person, now) = (Person::new(scope, &id), Timestamp::now());
+    let subject = person.subject;
     if id.is_empty() {
         return Err(Error::Invalid("the subject is empty".into()));
     }
@@ -69,11 +69,16 @@ async fn erase(Operator(actor): Operator, admin: State, Json(request): Json<Eras
         is_usable.await.map_err(|error| Error::Unavailable(format!("{}: {error}", ledger.schema())))?;
     }
     if !request.dry_run {
+        let note = query::note(&request.note)?;
         for ledger in ledgers() {
-            let mut tx = ledger.begin().await?;
-            erasures::add(&mut tx, subject, now).await?;
-            journal::add_decision(&mut tx, &actor, "erase", &[*subject], query::note(&request.note)?).await?;
-            tx.commit().await?;
+            let add_tombstone = || async {
+                let mut tx = ledger.begin().await?;
+                erasures::add(&mut tx, subject, now).await?;
+                marks::add(&mut tx, &[Mark::Erased(person.clone(), now)]).await?;
+                journal::add_decision(&mut tx, &actor, "erase", &[*subject], note).await?;
+                tx.commit().await
+            };
+            ledger::patiently(add_tombstone).await?;
         }
         await_inbox(&admin).await?;
     }
@@ -82,7 +87,7 @@ async fn erase(Operator(actor): Operator, admin: State, Json(request): Json<Eras
 
     let mut asked = Vec::new();
     for effect in &admin.effects {
-        asked.push(ledger::retry_races(|| erase_in_ledger(effect, (scope, &id), &events, request.dry_run)).await?);
+        asked.push(ledger::retry_races(|| erase_in_ledger(effect, &person, &events, request.dry_run)).await?);
     }
     let answers = join_all(admin.effects.iter().zip(&asked).map(|(effect, (id, _))| effect.await_request(*id))).await;
     for ((effect, (id, found)), progress) in admin.effects.iter().zip(asked).zip(answers) {
@@ -142,31 +147,26 @@ async fn erase_in_inbox(
     erased: &mut Erased,
 ) -> Result<Vec<(EventKey, String)>> {
     let mut tx = admin.inbox.begin().await?;
-    // Before any row is locked, as pruning does, or the two could deadlock.
-    let exclusive = payloads::exclude_rewrites(&mut tx).await?;
-    let events = Selection { subject: Some(subject), ..Selection::default() }.newest(&mut tx, None, i64::MAX).await?;
-    let (keys, times) = (column(&events, |event| event.event_key), column(&events, |event| event.received_at));
-    let scrub = tx.query_as::<(Vec<DeliveryId>, i64)>(include_str!("../../sql/erase_inbox.sql"));
-    let (deliveries, entries) = scrub.bind(&keys).bind(subject).bind(times).fetch_one(&mut *tx).await?;
-    let payloads = payloads::remove(&mut tx, exclusive, &deliveries).await? as i64;
+    let found = inbox::erasure::erase(&mut tx, subject).await?;
     if !is_dry_run {
         tx.commit().await?;
     }
-    erased.events = keys.len();
-    erased.rows.insert("inbox".into(), [("payloads".into(), payloads), ("quarantine entries".into(), entries)].into());
-    Ok(events.into_iter().map(|event| (event.event_key, event.event_id)).collect())
+    erased.events = found.events.len();
+    let rows = [("payloads".into(), found.payloads), ("quarantine entries".into(), found.quarantine_entries)];
+    erased.rows.insert("inbox".into(), rows.into());
+    Ok(found.events)
 }
 
 /// The ledger is erased at once, whether or not the effect runs. Gives the request that leaves the rest to the effect.
 async fn erase_in_ledger(
     effect: &Effect,
-    (scope, id): (&Scope, &str),
+    person: &Person,
     events: &[(EventKey, String)],
     is_dry_run: bool,
 ) -> Result<(Uuid, Found), ledger::Error> {
     let (tx, policy) = (effect.ledger.begin().await?, Policy::default());
-    let (mut turn, found) = erasure::erase(tx, scope.subject_key(id), events, &policy, Timestamp::now()).await?;
-    let request = Request::Erase(requests::Erasure::new(scope, id, &found));
+    let (mut turn, found) = erasure::erase(tx, person.subject, events, &policy, Timestamp::now()).await?;
+    let request = Request::Erase(requests::Erasure::new(person, &found));
     if is_dry_run {
         drop(turn);
         let mut tx = effect.ledger.begin().await?;

@@ -166,7 +166,10 @@ async fn spend(
             (column(keys, |(key, _)| Command::Import(*key)), Caution { event_ids: keys, ..Caution::default() });
         let answers;
         (answers, tx) = transact_with(tx, commands, &policy, now, caution).await?.store().await?;
-        added += answers.iter().filter(|answer| answer.is_ok()).count() as u64;
+        let new = keys.iter().zip(answers).filter(|(_, answer)| answer.is_ok());
+        let new = Vec::from_iter(new.map(|((key, _), _)| ledger::marks::Mark::Imported(*key)));
+        ledger::marks::add(&mut tx, &new).await?;
+        added += new.len() as u64;
     }
     if let Some((actor, note)) = decision {
         journal::add_decision(&mut tx, actor, "import", &[], &format!("{} rows: {note}", added / per_row)).await?;

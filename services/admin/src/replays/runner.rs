@@ -202,8 +202,19 @@ async fn send_page(
         outgoing.push(Publisher::encode(envelope));
         page.sent.insert(event.event_key, event.event_id);
     }
+    let extent = admin.stream.inspect().await.map_err(|error| Error::Unavailable(error.to_string()))?;
+    let size = outgoing.iter().map(|envelope| envelope.bytes.len() as u64).sum();
+    if extent.fill.is_some_and(|fill| !has_room(fill, size, !request.event_keys.is_empty())) {
+        let remedy = "it goes on when old events expire, or when you raise `stream.max_size` and migrate";
+        return Err(Error::Unavailable(format!("the rest of the stream's space is kept for ingress; {remedy}")));
+    }
     publisher.publish(outgoing).await.map_err(|error| Error::Unavailable(error.to_string()))?;
     Ok(Some(page))
+}
+
+/// A full stream refuses deliveries, so a replay leaves a quarter of it free. One for a few chosen events leaves a tenth.
+fn has_room((used, most): (u64, u64), size: u64, is_of_chosen_events: bool) -> bool {
+    used + size <= most - most / if is_of_chosen_events { 10 } else { 4 }
 }
 
 /// The inbox's copy, or after that has expired the one that an unfinished action keeps.

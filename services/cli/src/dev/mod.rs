@@ -99,7 +99,7 @@ async fn prepare(
     let servers = Servers::start(document, data, broker, tracing).await?;
     let settings = Settings::read(document)?;
     require_secrets(document, &Service::All.tables(&settings)?)?;
-    settings.migrate().await?;
+    settings.migrate(Default::default()).await?;
     Ok((servers, settings))
 }
 

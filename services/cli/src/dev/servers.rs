@@ -54,7 +54,9 @@ impl Servers {
         if document.get(&["stream", "url"]).is_none() {
             let (url, _) = servers.broker.insert(match broker {
                 Broker::Nats => {
-                    Nats::start(&tools, &data.join("nats"), "").await.map(|nats| (nats.url, vec![nats.daemon]))?
+                    let nats = Nats::start(&tools, &data.join("nats"), "").await?;
+                    document.set(&["stream", "monitor_url"], &nats.monitor_url);
+                    (nats.url, vec![nats.daemon])
                 }
                 Broker::Kafka => {
                     Kafka::start(&tools, &data.join("kafka"), 1, "", &[]).await.map(|kafka| (kafka.url, kafka.nodes))?

@@ -52,10 +52,11 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub fn new(config: &Path, url: Option<Url>, wants_json: bool) -> anyhow::Result<Self> {
+    pub fn new(config: &Path, url: Option<String>, wants_json: bool) -> anyhow::Result<Self> {
         let token = env::var("HOOKLATCH_TOKEN").ok();
         let (url, token, http) = match url {
-            Some(url) => (url, token, effect::http::client(true)?),
+            // Parsed here, as an error from the command line's parser would quote a password in it.
+            Some(url) => (url.parse().context("--url is not an HTTP URL")?, token, effect::http::client(true)?),
             None => {
                 let (url, configured) = locate(config)?;
                 (url, token.or(configured), local::http_client())
@@ -113,7 +114,10 @@ impl Client {
             .await
             .map_err(reqwest::Error::without_url);
         let response = response.with_context(|| {
-            format!("admin cannot be reached at {}; is `hooklatch dev` or `serve admin` running?", self.url)
+            format!(
+                "admin cannot be reached at {}; is `hooklatch dev` or `serve admin` running?",
+                self.url.origin().ascii_serialization()
+            )
         })?;
         let (status, text) = (response.status(), response.text().await?);
         if !status.is_success() {

@@ -76,8 +76,18 @@ fn print_status(status: &status::Status) {
         consumers().map(consumer),
     );
 
+    status.stream_risks.iter().for_each(|risk| line(&format!("The broker can lose events: {risk}")));
     for source in status.sources.iter().filter(|source| source.is_silent) {
         line(&format!("{}: silent for longer than its `silent_after`; see `hooklatch reconcile`", source.name));
+    }
+    for consumer in consumers() {
+        consumer.restores.iter().for_each(|restore| print_restore(&consumer.name, restore));
+        if consumer.is_unverified {
+            line(&format!(
+                "{}: PostgreSQL has restarted or been restored, so it waits until it has compared its ledger with the stream; if this lasts, see its /readyz",
+                consumer.name
+            ));
+        }
     }
     for status::Consumer { name, unreachable, lag_messages, pauses, gaps, pruning_failure, overdue_erasures, .. } in
         consumers()
@@ -110,6 +120,22 @@ fn print_status(status: &status::Status) {
             ));
         }
     }
+}
+
+fn print_restore(name: &str, restore: &status::Restore) {
+    let status::Restore { events, finished_actions, decisions, in_doubt, lost_imports, .. } = restore;
+    let parts = [
+        (true, format!("{events} events were read again")),
+        (*finished_actions > 0, format!("{finished_actions} actions were found to be finished")),
+        (*decisions > 0, format!("{decisions} decisions were read back")),
+        (*in_doubt > 0, format!("{in_doubt} actions are in doubt (see `hooklatch actions --reason forgotten`)")),
+        (*lost_imports > 0, format!("{lost_imports} imports of links have to be run again")),
+        (restore.is_beyond_stream, "the stream did not reach back far enough".into()),
+        (restore.finished_at.is_none(), "it is still recovering".into()),
+        (restore.finished_at.is_some(), "run `hooklatch acknowledge` when you have looked".into()),
+    ];
+    let parts = Vec::from_iter(parts.into_iter().filter(|(applies, _)| *applies).map(|(_, part)| part));
+    line(&format!("{name}: its ledger was restored to about {}: {}", time(restore.restored_to), parts.join("; ")));
 }
 
 /// Times are how long ago, such as 2h, or a date or time in UTC.

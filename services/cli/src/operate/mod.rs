@@ -10,8 +10,7 @@ mod replay;
 
 use std::path::Path;
 
-use admin::effects::Note;
-use url::Url;
+use admin::effects::{Acknowledged, Note};
 
 use self::client::Client;
 pub use self::client::DevAccess;
@@ -22,8 +21,8 @@ pub struct With<T: clap::Args> {
     #[command(flatten)]
     own: T,
     /// The admin API, for use away from the configuration. The token is then HOOKLATCH_TOKEN.
-    #[arg(long, env = "HOOKLATCH_URL")]
-    url: Option<Url>,
+    #[arg(long, env = "HOOKLATCH_URL", hide_env_values = true)]
+    url: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -61,6 +60,8 @@ pub enum Command {
     Resume(With<Named>),
     /// Close the gaps of an effect or of `inbox` without a replay
     CloseGaps(With<Named>),
+    /// Say that you have seen the restores of PostgreSQL that `status` reports
+    Acknowledge(With<Why>),
 }
 
 #[derive(clap::Args)]
@@ -71,7 +72,7 @@ pub struct Named {
 }
 
 #[derive(clap::Args)]
-struct Why {
+pub struct Why {
     /// Why, for the record
     #[arg(long, default_value = "from the command line, without a note")]
     note: String,
@@ -102,8 +103,18 @@ impl Command {
             Self::Pause(with) => run!(with, "effects", "pause", "is paused"),
             Self::Resume(with) => run!(with, "effects", "resume", "is resumed"),
             Self::CloseGaps(with) => run!(with, "gaps", "close", "has no open gaps"),
+            Self::Acknowledge(with) => acknowledge(&Client::new(config, with.url, with.json)?, with.own).await,
         }
     }
+}
+
+async fn acknowledge(client: &Client, Why { note }: Why) -> anyhow::Result<bool> {
+    let done: Acknowledged = client.post(&["restores", "acknowledge"], &Note { note }).await?;
+    client.show(&done, |done| match &done.consumers[..] {
+        [] => output::line("No ledger has recovered from a restore that is still to be acknowledged."),
+        names => output::line(&format!("Acknowledged the restore of {}.", names.join(", "))),
+    });
+    Ok(true)
 }
 
 impl Named {

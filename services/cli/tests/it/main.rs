@@ -4,6 +4,7 @@ mod commands;
 mod core;
 mod effects;
 mod operate;
+mod production;
 mod providers;
 mod recovery;
 mod rig;

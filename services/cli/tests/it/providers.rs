@@ -321,7 +321,7 @@ async fn init_and_send_work_for_every_provider() {
                 .replace("\"development\"", &format!("'{provider}'\ndatabase.prefix = 'p{sent}'"))
                 .replace(
                     "# stream.url = \"nats://127.0.0.1:4222\"",
-                    "stream.url.env = 'STREAM_URL'\nstream.max_size = '64 MiB'",
+                    "stream.url.env = 'STREAM_URL'\nstream.syncs = true\nstream.max_size = '64 MiB'",
                 )
                 .replace("# database.url", "database.url")
                 .replace("# smtp.url", "smtp.url");

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// The tables that hold the text anywhere, compressed envelopes included.
-async fn tables_with(rig: &Rig, text: &str) -> Vec<String> {
+pub async fn tables_with(rig: &Rig, text: &str) -> Vec<String> {
     let mut found = Vec::new();
     for table in rig
         .sql("select oid::regclass::text from pg_class where relkind in ('r', 'p') and not relispartition and relnamespace::regnamespace::text like 'hooklatch%' order by 1")

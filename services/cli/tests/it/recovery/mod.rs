@@ -1,7 +1,7 @@
 //! Backfill, reconciliation, import, erasure and sending.
 
 mod backfill;
-mod erasure;
+pub mod erasure;
 mod feeds;
 mod moving_in;
 mod reconcile;

@@ -91,7 +91,7 @@ impl Broker {
 
     /// The lines that this broker needs at the top of a configuration.
     pub fn settings(&self) -> String {
-        format!("stream.name = '{}'\nstream.takeover = '3s'", self.stream)
+        format!("stream.name = '{}'\nstream.takeover = '3s'\nstream.syncs = true", self.stream)
     }
 
     pub fn kill(&mut self, node: usize) {

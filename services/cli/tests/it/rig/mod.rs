@@ -205,7 +205,8 @@ impl Rig {
         let (shared, mut effects) = (consumer::Shared::read(&root), root.named_sections("effects").into_iter());
         let (named, section) = effects.find(|(named, _)| named.name == name).unwrap();
         let definition = define(&Setup::new(&named, &section, &shared)).unwrap();
-        effect::program::migrate(&shared, None, &[&definition]).await.unwrap();
+        let parts = effect::program::Installation { effects: vec![&definition], ..Default::default() };
+        effect::program::migrate(&shared, parts, Default::default()).await.unwrap();
 
         let (mut process, mut task) =
             (telemetry::Process::new(telemetry::Shutdown::new()), tokio::task::JoinSet::new());

@@ -21,6 +21,9 @@ async fn case_19_messages_that_expire_unread_are_a_gap() {
     let (ingress, inbox, mail) = (rig.serve("ingress").await, rig.serve("inbox").await, rig.serve("effect mail").await);
     deliver(&ingress, 0..2).await;
     rig.settle(&["mail"]).await;
+    // The marks of the outcomes are messages too.
+    rig.await_sql("select from @mail.marks", &[]).await;
+    rig.settle(&["mail"]).await;
     mail.stop().await;
 
     deliver(&ingress, 2..7).await;

@@ -4,6 +4,7 @@ mod conformance;
 mod failures;
 mod losses;
 mod offsets;
+mod permissions;
 mod rebalance;
 mod security;
 mod set_up;

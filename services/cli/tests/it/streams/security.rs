@@ -2,11 +2,13 @@
 
 use std::{fs, path::Path};
 
+use axum::http::StatusCode;
 use base64::prelude::*;
 use nkeys::KeyPair;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa};
 use serde_json::{Value, json};
 use testkit::{
+    StandIn,
     local::{Kafka, free_port},
     tools,
 };
@@ -139,5 +141,47 @@ async fn tls_and_each_way_to_sign_in_work_and_a_wrong_secret_says_so() {
         try_each(&secure_nats("authorization { user: app, password: right }").await, &[login]).await;
         try_each(&secure_nats("authorization { token: right }").await, &["stream.token = 'right'"]).await;
         try_each(&nats_with_credentials_files().await, &["stream.credentials.file = 'right'"]).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "it needs Kafka, so `make test-all` runs it"]
+async fn kafka_takes_oauth_tokens_and_they_are_renewed() {
+    let provider = StandIn::start(async |request: testkit::Request| {
+        let is_right = request.header("authorization") == format!("Basic {}", BASE64_STANDARD.encode("app:right"))
+            && request.body == "grant_type=client_credentials&scope=kafka";
+        let encode = |part: Value| BASE64_URL_SAFE_NO_PAD.encode(part.to_string());
+        let claims = json!({ "sub": "app", "iat": now() - 1, "exp": now() + 7 });
+        let token = format!("{}.{}.", encode(json!({ "alg": "none" })), encode(claims));
+        let status = if is_right { StatusCode::OK } else { StatusCode::UNAUTHORIZED };
+        (status, json!({ "access_token": token, "expires_in": 6 }).to_string())
+    })
+    .await;
+    let rig = Rig::with_broker(async |folder| {
+        // Kafka closes a connection whose token has expired, if it has a limit on sessions at all.
+        let port = free_port();
+        let properties = format!(
+            "listeners={{listeners}},SASL_PLAINTEXT://127.0.0.1:{port}\nsasl.enabled.mechanisms=OAUTHBEARER\nconnections.max.reauth.ms=60000\n\
+             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT\n\
+             listener.name.sasl_plaintext.oauthbearer.sasl.jaas.config=\
+             org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub=\"broker\";"
+        );
+        let kafka = Kafka::start(&tools(), folder, 1, &properties, &[]).await.unwrap();
+        Broker::new(format!("kafka://127.0.0.1:{port}"), kafka.nodes)
+    })
+    .await;
+    let oauth = format!(
+        "stream.oauth = {{ token_url = '{}', client_id = 'app', client_secret = 'right', scope = 'kafka', extensions.logicalCluster = 'one' }}",
+        provider.url
+    );
+    rig.configure(&[&oauth.replace("right", "hunter2"), BILLING]);
+    assert_contains(&rig.fail("migrate").await, &["refused the credentials", "stream.oauth"]);
+
+    rig.migrate(&[&oauth, BILLING]).await;
+    let (all, before) = (rig.serve("all").await, provider.requests().len());
+    for (number, tokens) in [(1, 0), (2, 4)] {
+        provider.wait_for(before + tokens).await;
+        all.deliver(invoice_paid(&format!("evt_{number}"), "in_1")).await;
+        rig.await_sql("select count(*) from @inbox.events", &[&number.to_string()]).await;
     }
 }

@@ -1,0 +1,131 @@
+//! Looks at one group, and at the records that it reads, from outside.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    ops::Range,
+    sync::Mutex,
+    time::Duration,
+};
+
+use envelope::Batch;
+use jiff::Timestamp;
+use rdkafka::{
+    Message, Offset, TopicPartitionList,
+    client::Client,
+    consumer::{BaseConsumer, Consumer},
+    error::{KafkaError, KafkaResult, RDKafkaErrorCode},
+};
+
+use super::{PATIENCE, client::Context, group, offsets};
+use crate::{Backlog, Partition};
+
+/// Its questions block.
+pub(super) struct Observer {
+    /// It is only taken when the observer is dropped.
+    consumer: Option<BaseConsumer<Context>>,
+    /// The consumer has one assignment, so it answers one question at a time.
+    turn: Mutex<()>,
+}
+
+impl Observer {
+    pub fn new(consumer: BaseConsumer<Context>) -> Self {
+        Self { consumer: Some(consumer), turn: Mutex::default() }
+    }
+
+    fn consumer(&self) -> &BaseConsumer<Context> {
+        self.consumer.as_ref().expect("an observer has its consumer until it is dropped")
+    }
+
+    pub fn client(&self) -> &Client<Context> {
+        self.consumer().client()
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&BaseConsumer<Context>) -> KafkaResult<T>) -> KafkaResult<T> {
+        let (_turn, consumer) = (self.turn.lock().unwrap(), self.consumer());
+        // Connection errors queue up until they are polled.
+        while consumer.poll(Duration::ZERO).is_some() {}
+        let result = work(consumer);
+        consumer.unassign()?;
+        result
+    }
+
+    /// The group's offsets, for the partitions that have one.
+    pub fn committed(&self, topic: &str, topic_id: &str, partitions: i32) -> KafkaResult<BTreeMap<i32, i64>> {
+        let mut all = TopicPartitionList::new();
+        all.add_partition_range(topic, 0, partitions - 1);
+        let committed = self.with(|consumer| consumer.committed_offsets(all, PATIENCE))?;
+        let own = committed.elements().into_iter().filter(|offset| !offsets::is_foreign(offset, topic_id));
+        Ok(own
+            .filter_map(
+                |own| if let Offset::Offset(next) = own.offset() { Some((own.partition(), next)) } else { None },
+            )
+            .collect())
+    }
+
+    pub fn backlog(&self, topic: &str, topic_id: &str, partitions: &[Partition]) -> KafkaResult<Backlog> {
+        let committed = self.committed(topic, topic_id, partitions.len() as i32)?;
+        let (mut backlog, mut behind) = (Backlog::default(), TopicPartitionList::new());
+        for Partition { number, first, next, .. } in partitions {
+            let resumes = committed.get(number).filter(|offset| (first..=next).contains(offset)).unwrap_or(first);
+            if resumes < next {
+                backlog.messages += (next - resumes) as u64;
+                behind.add_partition_offset(topic, *number, Offset::Offset(*resumes))?;
+            }
+        }
+        if behind.count() > 0 {
+            backlog.oldest =
+                self.with(|consumer| consumer.assign(&behind).map(|()| oldest(consumer, behind.count())))?;
+        }
+        Ok(backlog)
+    }
+
+    pub fn read(&self, topic: &str, topic_id: &str, partition: i32, offsets: Range<i64>) -> KafkaResult<Batch> {
+        self.with(|consumer| {
+            let (first, end) = consumer.fetch_watermarks(topic, partition, PATIENCE)?;
+            let (mut batch, mut next, end) = (Batch::new(topic_id), offsets.start.max(first), offsets.end.min(end));
+            let mut start = TopicPartitionList::new();
+            start.add_partition_offset(topic, partition, Offset::Offset(next))?;
+            consumer.assign(&start)?;
+            while next < end && !batch.is_full() {
+                let timeout = KafkaError::MessageConsumption(RDKafkaErrorCode::OperationTimedOut);
+                let record = match consumer.poll(PATIENCE).ok_or(timeout)? {
+                    Err(KafkaError::PartitionEOF(_)) => None,
+                    record => Some(record?).filter(|record| record.offset() < end),
+                };
+                // Another producer's transactions leave offsets without a record.
+                let found = record.as_ref().map_or(end, Message::offset);
+                (next..found).for_each(|offset| batch.pass(partition, offset));
+                record.iter().for_each(|record| group::add(&mut batch, record));
+                next = found + 1;
+            }
+            Ok(batch)
+        })
+    }
+}
+
+/// Reads the first record of each assigned partition.
+fn oldest(consumer: &BaseConsumer<Context>, partitions: usize) -> Option<Timestamp> {
+    let (mut seen, mut oldest) = (HashSet::new(), None::<i64>);
+    while seen.len() < partitions {
+        let record = match consumer.poll(Duration::from_secs(1)) {
+            Some(Ok(record)) => record,
+            Some(Err(KafkaError::PartitionEOF(_))) => continue,
+            _ => break,
+        };
+        let mut done = TopicPartitionList::new();
+        done.add_partition(record.topic(), record.partition());
+        if seen.insert(record.partition()) {
+            let _ = consumer.incremental_unassign(&done);
+        }
+        oldest = oldest.into_iter().chain(record.timestamp().to_millis()).min();
+    }
+    Timestamp::from_millisecond(oldest?).ok()
+}
+
+impl Drop for Observer {
+    /// Closing a consumer blocks, for long if the broker is down.
+    fn drop(&mut self) {
+        let consumer = self.consumer.take();
+        std::thread::spawn(move || drop(consumer));
+    }
+}

@@ -1,0 +1,6 @@
+//! Restores, backups, bad neighbours, large events and bad settings.
+
+mod changes;
+mod isolation;
+mod limits;
+mod restores;
