@@ -67,6 +67,7 @@ create table {schema}.in_hand (
     at timestamptz not null default now(),
     primary key (delivery, process)
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000);
+create index in_hand_of_process on {schema}.in_hand (process);
 
 create table {schema}.resources (
     resource uuid primary key,

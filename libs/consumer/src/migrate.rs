@@ -5,7 +5,9 @@ use jiff::Timestamp;
 use ledger::{
     Transaction, journal,
     manifest::{self, Manifest},
+    marks::{self, Mark},
     names::{Entry, Kind, Names},
+    restores,
 };
 use providers::Sources;
 use stream::{Extent, Stream};
@@ -34,25 +36,34 @@ pub struct Migration {
     /// Whether no ledger has been migrated before.
     is_new: bool,
     has_inbox: bool,
+    /// The consumers that have read the stream and have no ledger, as after a restore from before they were added.
+    lost: Vec<String>,
 }
 
 impl Migration {
     /// Changes nothing. It fails if any consumer's keys would change, and lists every reason.
     pub async fn check(consumers: &[&Consumer], stream: &dyn Stream) -> Result<Self, Error> {
-        let (mut refusals, mut is_known) = (Vec::new(), false);
+        let (mut refusals, mut without_ledger) = (Vec::new(), Vec::new());
         for consumer in consumers {
             let history = manifest::history(&consumer.ledger).await?;
             refusals.extend(consumer.refusals(&history));
-            is_known |= !history.is_empty();
+            without_ledger.extend(history.is_empty().then(|| consumer.name.clone()));
         }
         refuse(refusals)?;
         let extent = match stream.inspect().await {
             Err(stream::Error::Missing(_)) => None,
             extent => Some(extent?),
         };
+        let (is_known, mut lost) = (without_ledger.len() < consumers.len(), Vec::new());
+        for name in without_ledger.into_iter().filter(|_| extent.as_ref().is_some_and(|extent| extent.has_history)) {
+            // If the broker does not say, the consumer finds out within seconds of its start.
+            let acknowledged = stream.acknowledged(&name).await.unwrap_or_default();
+            let has_read = |partition: &stream::Partition| acknowledged.get(&partition.number) > Some(&partition.first);
+            lost.extend(extent.iter().flat_map(|extent| &extent.partitions).any(has_read).then_some(name));
+        }
         let is_founding = extent.as_ref().is_none_or(|extent| !extent.has_history && !is_known);
         let has_inbox = consumers.iter().any(|consumer| consumer.name == "inbox");
-        Ok(Self { extent, is_founding, is_new: !is_known, has_inbox })
+        Ok(Self { extent, is_founding, is_new: !is_known, has_inbox, lost })
     }
 
     pub fn is_founding(&self) -> bool {
@@ -85,6 +96,12 @@ impl Migration {
         let next = self.next_manifest(consumer, history.last(), now);
         if history.last() != Some(&next) {
             manifest::record(&mut tx, &next).await?;
+        }
+        let is_new = |source: &&String| history.last().is_none_or(|last| !last.starts.contains_key(*source));
+        let start = |source: &String| Some(Mark::Start(source.clone(), next.starts[source]?));
+        marks::add(&mut tx, &Vec::from_iter(next.starts.keys().filter(is_new).filter_map(start))).await?;
+        if self.lost.contains(&consumer.name) {
+            restores::suspect(&mut tx).await?;
         }
         // What expired before there was a ledger is not a gap in it.
         if let (None, Some(extent)) = (history.last(), &self.extent) {

@@ -12,8 +12,7 @@ use std::{collections::BTreeMap, time::Duration};
 use envelope::{Batch, Span};
 use jiff::Timestamp;
 use ledger::{
-    journal,
-    manifest::{self, Manifest},
+    journal, manifest,
     marks::{self, Mark},
     restores::{self, Recovered, Stretch},
 };
@@ -55,7 +54,6 @@ struct Recovery<'a, C> {
     consumer: &'a Consumer,
     claim: &'a C,
     stream: &'a dyn Stream,
-    manifest: Manifest,
     /// What the stream has and the ledger has not read.
     unread: Vec<Stretch>,
     /// The same, with what an earlier recovery has claimed and not finished with.
@@ -78,7 +76,7 @@ impl<'a, C: Claim> Recovery<'a, C> {
         if !restores::is_whole(&mut tx).await? {
             return Ok(None);
         }
-        let manifest = consumer.own_manifest(&mut tx).await?;
+        consumer.own_manifest(&mut tx).await?;
         let (recorded, began) = (journal::spans(&mut tx).await?, manifest::began(&mut tx).await?);
         let (earlier, rules_changed_at) =
             (restores::unfinished(&mut tx).await?, manifest::rules_changed_at(&mut tx).await?);
@@ -100,7 +98,6 @@ impl<'a, C: Claim> Recovery<'a, C> {
             consumer,
             claim,
             stream,
-            manifest,
             unread,
             restored_to,
             blind_until,
@@ -117,13 +114,16 @@ impl<'a, C: Claim> Recovery<'a, C> {
         if !self.is_restored {
             return Ok(());
         }
+        // The marks may have moved the time from which the effect reads a source.
+        let manifest =
+            in_time(async { self.consumer.own_manifest(&mut self.consumer.ledger.begin().await?).await }).await?;
         let mut events = 0;
         for mut stretch in self.unread.clone() {
             while let Some(mut batch) = self.next(&mut stretch).await? {
                 // A person asked for a replay under the rules of that time, and has not seen what today's would do.
                 let is_outdated = |replay: &envelope::Replay| replay.began_at() < self.rules_changed_at;
                 batch.envelopes.retain(|envelope| !envelope.replay.as_ref().is_some_and(is_outdated));
-                let claim = || in_time(Box::pin(self.claim.claim(&self.consumer.ledger, &batch, &self.manifest)));
+                let claim = || in_time(Box::pin(self.claim.claim(&self.consumer.ledger, &batch, &manifest)));
                 ledger::retry_races(claim).await?;
                 events += batch.envelopes.len() as i64;
                 self.note(Recovered { events, ..Recovered::default() }).await?;

@@ -48,16 +48,22 @@ impl<Input> Attempt<Input> {
     /// Commits "sending". From here on, a crash or a timeout leaves the action unknown rather than retried.
     /// On an error, send nothing and give that outcome.
     pub async fn point_of_no_return(&self) -> Result<(), Outcome> {
-        let Some(lease) = self.lease.as_ref().filter(|lease| !lease.sending.load(SeqCst)) else { return Ok(()) };
-        let mark = lease.runtime.transact(vec![Command::MarkSending(self.action, lease.id)]);
-        match consumer::in_time(mark).await.map(|answers| answers.iter().all(Result::is_ok)) {
-            Ok(true) => {
-                lease.sending.store(true, SeqCst);
-                Ok(())
-            }
-            Ok(false) => Err(Outcome::retry("the lease was lost before anything was sent")),
-            Err(error) => Err(Outcome::retry(format_args!("nothing was sent: {error}"))),
-        }
+        mark_sending(std::slice::from_ref(self)).await
+    }
+}
+
+/// Commits "sending" for those of the attempts that have not yet done so.
+pub(crate) async fn mark_sending<Input>(attempts: &[Attempt<Input>]) -> Result<(), Outcome> {
+    let leases = attempts.iter().filter_map(|attempt| Some((attempt.action, attempt.lease.as_ref()?)));
+    let leases = Vec::from_iter(leases.filter(|(_, lease)| !lease.sending.load(SeqCst)));
+    let Some((_, Lease { runtime, .. })) = leases.first() else { return Ok(()) };
+    let commands = ledger::column(&leases, |(key, lease)| Command::MarkSending(*key, lease.id));
+    let answers = consumer::in_time(runtime.transact(commands)).await;
+    let answers = answers.map_err(|error| Outcome::retry(format_args!("nothing was sent: {error}")))?;
+    leases.iter().zip(&answers).for_each(|((_, lease), answer)| lease.sending.store(answer.is_ok(), SeqCst));
+    match answers.into_iter().find_map(Result::err) {
+        None => Ok(()),
+        Some(refusal) => Err(Outcome::retry(format_args!("nothing was sent: {refusal}"))),
     }
 }
 

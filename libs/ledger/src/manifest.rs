@@ -105,6 +105,15 @@ async fn read_history(tx: &mut Transaction, sql: &'static str) -> Result<Vec<Man
     tx.query_as::<(Json<Manifest>, i32)>(sql).fetch_all(&mut **tx).await?.into_iter().map(read).collect()
 }
 
+/// Gives whether the ledger had a later start for the source, as it has when `migrate` has added that again after a restore.
+pub async fn recall_start(tx: &mut Transaction, source: &str, start: Timestamp) -> Result<bool, Error> {
+    let update = tx.query(
+        "update {schema}.manifest_history set manifest = jsonb_set(manifest, array['starts', $1], to_jsonb($2))
+         where (manifest -> 'starts' ->> $1)::timestamptz > $2::timestamptz",
+    );
+    Ok(update.bind(source).bind(start.to_string()).execute(&mut **tx).await?.rows_affected() > 0)
+}
+
 /// When `migrate` last recorded other rules than those before.
 pub async fn rules_changed_at(tx: &mut Transaction) -> Result<Option<Timestamp>, Error> {
     let query = tx.query_scalar::<Option<Time>>(

@@ -19,6 +19,8 @@ pub enum Mark {
     Imported(EffectKey),
     Erased(Person, Timestamp),
     Decision(Decision),
+    /// The effect was given this source, by its name in keys, and skips its events from before that time.
+    Start(String, Timestamp),
 }
 
 /// Rows of the table `decisions`, without their note.

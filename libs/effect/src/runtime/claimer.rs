@@ -69,7 +69,12 @@ impl Claim for Claimer {
             crashes::hand_over(ledger, process, &done, &in_hand).await?;
             // The batch counts as handled only with its last lot.
             let positions = if index + 1 == lots.len() { batch } else { &no_positions };
-            claimed.extend(self.claim_planned(ledger, positions, self.plan(events, manifest, *is_set_aside)).await?);
+            let result = self.claim_planned(ledger, positions, self.plan(events, manifest, *is_set_aside)).await;
+            if result.is_err() {
+                // A claim that fails is no death.
+                let _ = crashes::hand_over(ledger, process, &[], &[]).await;
+            }
+            claimed.extend(result?);
             done = in_hand;
         }
         crashes::hand_over(ledger, process, &done, &[]).await.map(|()| claimed)

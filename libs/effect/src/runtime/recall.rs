@@ -40,6 +40,7 @@ pub(super) async fn marks(
                 // Rows for the effect's own tables are content, so they are not on the stream.
                 recovered.lost_imports += i64::from(decision.decision == "import" && !decision.subjects.is_empty());
             }
+            Mark::Start(source, at) => recovered.has_forgotten |= manifest::recall_start(&mut tx, source, *at).await?,
             Mark::Erased(..) | Mark::Decision(_) => {}
         }
     }

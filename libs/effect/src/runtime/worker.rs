@@ -18,7 +18,7 @@ use ledger::{
         queue::{self, INPUT_BYTES},
     },
 };
-use machine::{Action, Answer, Command, Lane, Outcome, Status};
+use machine::{Action, Answer, Command, Guarantee, Lane, Outcome, Status};
 use telemetry::{Condition, Shutdown};
 use tokio::{task::JoinSet, time::Instant};
 
@@ -29,7 +29,7 @@ use super::{
     turns::Turns,
 };
 use crate::{
-    attempt::{Lease, Raw},
+    attempt::{self, Lease, Raw},
     settings::Calls,
 };
 
@@ -67,6 +67,7 @@ pub(super) struct Worker {
     reports: Vec<Command>,
     next_upkeep: Instant,
     was_paused: bool,
+    has_just_probed: bool,
     last_resume: Option<i64>,
 }
 
@@ -81,6 +82,7 @@ impl Worker {
             reports: Vec::new(),
             next_upkeep: Instant::now(),
             was_paused: false,
+            has_just_probed: false,
             last_resume: None,
             runtime,
             client,
@@ -170,9 +172,14 @@ impl Worker {
         let now = Instant::now();
         let may_probe = |(lane, due): &(Lane, Instant)| matches!(self.breaker.access(*lane), Access::ProbeAt(at) if at.max(*due) <= now);
         let probes = Vec::from_iter(self.turns.due().filter(may_probe).map(|(lane, _)| lane));
-        let probe = if probes.is_empty() { None } else { lanes::probe(tx, &probes, Timestamp::now()).await? };
+        // Probes are likely to hang, so they get a quarter of the calls at most, and never two turns in a row.
+        let probing = self.running.values().filter(|running| running.seen.is_probe).count();
+        let has_room = probing < self.settings.concurrency.div_ceil(4) && (wanted.is_empty() || !self.has_just_probed);
+        let probe =
+            if probes.is_empty() || !has_room { None } else { lanes::probe(tx, &probes, Timestamp::now()).await? };
 
         let is_probe = probe.is_some();
+        self.has_just_probed = is_probe;
         let mut due = Vec::from_iter(probe);
         if !is_probe && !wanted.is_empty() {
             due = lanes::take(tx, &wanted, Timestamp::now()).await?;
@@ -237,7 +244,9 @@ impl Worker {
         let attempts = runtime.attempts(&mut turn, &keys, answers, lease).await?;
         let marks = ledger::marks::encode(&turn.take_marks());
         let (_, slice) = turn.commit().await?;
+        runtime.report(&slice).await;
 
+        // Nothing is awaited from here until the calls are out. If this were cancelled, leases would be renewed for ever.
         for action in attempts.iter().filter_map(|attempt| slice.action(attempt.action)) {
             let (key, lane, tally) = (action.key(), action.lane(), action.tally());
             let seen = Observation { action: key, lane, is_first: tally.attempts == 0, is_probe };
@@ -248,8 +257,17 @@ impl Worker {
                 self.breaker.begin_probe(lane);
             }
         }
-        runtime.report(&slice).await;
-        let marked = async move { if marks.is_empty() { Ok(()) } else { runtime.marks.publish(marks).await } };
+        // Attempts that are about to be sent together pass their point of no return in one transaction.
+        let is_sent_at_once = runtime.policy.terms.guarantee == Guarantee::Unrepeatable && self.settings.rate.is_none();
+        let together = if is_sent_at_once { attempts.clone() } else { Vec::new() };
+        let marked = async move {
+            if !marks.is_empty() {
+                runtime.marks.publish(marks).await?;
+            }
+            // One that fails here tries again by itself, and then gives the reason.
+            let _ = attempt::mark_sending(&together).await;
+            Ok(())
+        };
         Ok(Some((attempts, marked.boxed().shared())))
     }
 

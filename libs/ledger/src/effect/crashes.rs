@@ -28,11 +28,11 @@ pub async fn deaths(ledger: &Ledger, process: Key, deliveries: &[Key]) -> Result
     Ok(query.bind(deliveries).bind(process).fetch_all(&mut *tx).await?.into_iter().collect())
 }
 
-/// Notes that the deliveries in `done` have been claimed, and that the process is about to claim those in `next`.
+/// Notes that the deliveries in `done` have been claimed, and that the process now has only those in `next` in hand.
 pub async fn hand_over(ledger: &Ledger, process: Key, done: &[Key], next: &[Key]) -> Result<(), Error> {
     let mut tx = ledger.begin().await?;
     let note = tx.query(
-        "with done as (delete from {schema}.in_hand where delivery = any ($2))
+        "with done as (delete from {schema}.in_hand where (delivery = any ($2) or process = $1) and delivery <> all ($3))
          insert into {schema}.in_hand select distinct unnest($3), $1 order by 1 on conflict do nothing",
     );
     note.bind(process).bind(done).bind(next).execute(&mut *tx).await?;

@@ -252,3 +252,22 @@ async fn case_69_a_broker_that_is_put_back_and_refills_past_its_old_end_has_a_ga
     assert_eq!(rig.sql(covered).await, ["10"]);
     assert_eq!(rig.sql("select count(*) from @contacts.restores").await, ["0"]);
 }
+
+#[tokio::test]
+async fn an_effect_that_was_added_since_the_backup_keeps_its_start() {
+    let rig = Rig::new(&[BILLING]).await;
+    let ingress = rig.serve("ingress").await;
+    ingress.deliver(customer("evt_before", now(), "cus_before", "a@example.com")).await;
+    rig.migrate(&[BILLING, CONTACTS]).await;
+    let contacts = rig.serve("effect contacts").await;
+    rig.in_turn(&ingress, "contacts", &[&customer("evt_after", now(), "cus_after", "b@example.com")]).await;
+    rig.await_sql("select from @contacts.marks", &[]).await;
+    contacts.stop().await;
+
+    rig.sql("drop schema hooklatch_effect_contacts cascade").await;
+    ingress.deliver(customer("evt_unread", now(), "cus_unread", "c@example.com")).await;
+    rig.succeed("migrate").await;
+    let _contacts = rig.serve("effect contacts").await;
+    rig.await_recovery(&["contacts"]).await;
+    assert_eq!(rig.sql("select match_value from @contacts.records order by 1").await, ["cus_after", "cus_unread"]);
+}
