@@ -61,7 +61,7 @@ struct Recovery<'a, C> {
     restored_to: Timestamp,
     blind_until: Option<Timestamp>,
     is_restored: bool,
-    /// The broker has lost data, which explains why acknowledged messages are unread.
+    /// The broker has lost data, which explains why acknowledged messages are unread. A gap reports that.
     is_brokers_loss: bool,
     rules_changed_at: Option<Timestamp>,
 }
@@ -80,7 +80,7 @@ impl<'a, C: Claim> Recovery<'a, C> {
         let (recorded, began) = (journal::spans(&mut tx).await?, manifest::began(&mut tx).await?);
         let (earlier, rules_changed_at) =
             (restores::unfinished(&mut tx).await?, manifest::rules_changed_at(&mut tx).await?);
-        let is_brokers_loss = journal::has_lately_been_truncated(&mut tx).await?;
+        let is_brokers_loss = earlier.is_none() && journal::has_lately_been_truncated(&mut tx).await?;
         drop(tx);
 
         let Comparison { unread, has_forgotten, expired } = compare(&recorded, &extent, &acknowledged);
@@ -163,7 +163,7 @@ impl<'a, C: Claim> Recovery<'a, C> {
     async fn note(&mut self, recovered: Recovered) -> Result<(), Error> {
         self.is_restored |= recovered.has_forgotten;
         self.is_brokers_loss &= !recovered.has_forgotten;
-        if !self.is_restored {
+        if !self.is_restored || self.is_brokers_loss {
             return Ok(());
         }
         let note = async {
@@ -183,7 +183,7 @@ impl<'a, C: Claim> Recovery<'a, C> {
         let in_doubt = Box::pin(self.claim.doubt(ledger, findings)).await?;
         let verify = async {
             let mut tx = ledger.begin().await?;
-            restores::verify(&mut tx, incarnation, in_doubt, self.is_brokers_loss).await?;
+            restores::verify(&mut tx, incarnation, in_doubt).await?;
             tx.commit().await
         };
         in_time(verify).await?;

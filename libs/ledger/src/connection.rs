@@ -16,7 +16,7 @@ use sqlx::{
     query::{Query, QueryAs, QueryScalar},
 };
 
-use crate::{Error, Time};
+use crate::{Error, Time, error::HAS_MET_POOLER};
 
 pub(crate) const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -52,6 +52,9 @@ impl Ledger {
 
     /// `settings` are further statements that go in the same round trip.
     pub async fn begin_with(&self, settings: &'static str) -> Result<Transaction, Error> {
+        if HAS_MET_POOLER.load(Relaxed) {
+            return Err(Error::Pooler);
+        }
         let begin = || AssertSqlSafe(format!("{BEGIN}; {settings}"));
         let mut kept = self.own.as_ref().and_then(|own| own.lock().unwrap().take());
         if let Some(inner) = &mut kept {

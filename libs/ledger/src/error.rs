@@ -1,4 +1,9 @@
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use sqlx::{migrate::MigrateError, postgres::PgDatabaseError};
+
+/// Such a pooler can run one statement in the place of another, so a process that has met one begins no more transactions.
+pub(crate) static HAS_MET_POOLER: AtomicBool = AtomicBool::new(false);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -29,7 +34,7 @@ pub enum Error {
     Race,
     #[error(
         "a connection pooler is mixing up prepared statements. In transaction mode, PgBouncer must be 1.21 or later, \
-         with `max_prepared_statements` above 0"
+         with `max_prepared_statements` above 0. Mend that, and restart this process"
     )]
     Pooler,
     #[error(
@@ -47,7 +52,10 @@ impl From<sqlx::Error> for Error {
         match (&error, sqlstate(&error).as_deref()) {
             (sqlx::Error::PoolTimedOut, _) => Self::Unreachable,
             (_, Some("42P01" | "42703" | "3F000")) => Self::NotMigrated,
-            (_, Some("26000" | "42P05")) => Self::Pooler,
+            (_, Some("26000" | "42P05")) => {
+                HAS_MET_POOLER.store(true, Relaxed);
+                Self::Pooler
+            }
             _ => Self::Database(error),
         }
     }

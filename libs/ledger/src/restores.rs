@@ -88,11 +88,9 @@ pub async fn blind_until(tx: &mut Transaction) -> Result<Option<Timestamp>, Erro
     Ok(query.fetch_optional(&mut **tx).await?.flatten().map(|time| time.0))
 }
 
-/// Lets claims and attempts go on, unless the server has started again since the recovery began. `is_false_alarm` says that
-/// what was missing had been lost by the broker, which a gap already reports.
-pub async fn verify(tx: &mut Transaction, incarnation: &str, in_doubt: i64, is_false_alarm: bool) -> Result<(), Error> {
-    let verify = tx.query(include_str!("../sql/restore_finish.sql")).bind(incarnation).bind(in_doubt);
-    verify.bind(is_false_alarm).execute(&mut **tx).await?;
+/// Lets claims and attempts go on, unless the server has started again since the recovery began.
+pub async fn verify(tx: &mut Transaction, incarnation: &str, in_doubt: i64) -> Result<(), Error> {
+    tx.query(include_str!("../sql/restore_finish.sql")).bind(incarnation).bind(in_doubt).execute(&mut **tx).await?;
     Ok(())
 }
 

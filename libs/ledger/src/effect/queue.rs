@@ -72,8 +72,8 @@ pub async fn forgotten(tx: &mut Transaction) -> Result<i64, Error> {
 /// When the next action with this status is due.
 pub async fn next_due(tx: &mut Transaction, status: Status) -> Result<Option<Timestamp>, Error> {
     let query = tx.query_scalar::<Option<Time>>(
-        "select min((select min(due_at) from {schema}.work where state = $1 and is_replayed = lane and due_at is not null))
-         from unnest(array[false, true]) as lane",
+        "select min((select min(due_at) from {schema}.work where state = $1 and is_replayed = replayed and due_at is not null))
+         from unnest(array[false, true]) as replayed",
     );
     Ok(query.bind(status.word()).fetch_one(&mut **tx).await?.map(|time| time.0))
 }

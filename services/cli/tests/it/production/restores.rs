@@ -267,7 +267,9 @@ async fn an_effect_that_was_added_since_the_backup_keeps_its_start() {
     rig.sql("drop schema hooklatch_effect_contacts cascade").await;
     ingress.deliver(customer("evt_unread", now(), "cus_unread", "c@example.com")).await;
     rig.succeed("migrate").await;
-    let _contacts = rig.serve("effect contacts").await;
+    let contacts = rig.serve("effect contacts").await;
     rig.await_recovery(&["contacts"]).await;
+    until(async || contacts.monitor("readyz").await.1, |report| report.lines().all(|line| line.ends_with(": ok")))
+        .await;
     assert_eq!(rig.sql("select match_value from @contacts.records order by 1").await, ["cus_after", "cus_unread"]);
 }
