@@ -10,6 +10,8 @@ NATS_VERSION=2.14.8
 NATS_OLDEST=2.10.23 # Earlier servers can lose a whole stream in a crash.
 POSTGRES_VERSION=17
 POSTGRES_OLDEST=14
+PGBOUNCER_OLDEST=1.21 # Earlier ones cannot carry prepared statements.
+PGBOUNCER_SUITE=trixie
 MAILPIT_VERSION=1.29.5
 MAILPIT_OLDEST=1.22
 KAFKA_VERSION=4.1.1
@@ -116,6 +118,26 @@ get_postgres() {
   from_apt postgresql && link_postgres && return
   fail "PostgreSQL $POSTGRES_OLDEST or later is missing. Install it (sudo apt-get install postgresql," \
     "sudo dnf install postgresql-server, or brew install postgresql@$POSTGRES_VERSION), or install micromamba."
+}
+
+# conda-forge has none, Debian 12's is too old, and Debian 13's needs a newer C library. So this builds Debian 13's source,
+# with package lists of its own that leave the system's as they are.
+get_pgbouncer() {
+  PATH=$PATH:/usr/sbin adopt pgbouncer "$PGBOUNCER_OLDEST" --version && return
+  local work=$dir/pgbouncer keys=/usr/share/keyrings/debian-archive-keyring.gpg
+  { [ -e "$keys" ] && { { have dpkg-source && pkg-config --exists libevent; } ||
+    from_apt dpkg-dev libevent-dev; }; } ||
+    fail "PgBouncer $PGBOUNCER_OLDEST or later is missing. Install it (brew install pgbouncer), or what building it needs:" \
+      "sudo apt-get install debian-archive-keyring dpkg-dev libevent-dev."
+  say "building PgBouncer from the source in Debian $PGBOUNCER_SUITE"
+  rm -rf "$work" && mkdir -p "$work/lists/partial"
+  echo "deb-src [signed-by=$keys] http://deb.debian.org/debian $PGBOUNCER_SUITE main" >"$work/sources.list"
+  local apt=(apt-get -qq -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=-
+    -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work")
+  (cd "$work" && "${apt[@]}" update && "${apt[@]}" source pgbouncer && cd pgbouncer-*/ &&
+    ./configure --without-cares CFLAGS=-O0 && make -j2 pgbouncer && mv pgbouncer "$bin/") >"$work/log" 2>&1 ||
+    fail "PgBouncer did not build: $(tail -n 20 "$work/log")"
+  rm -rf "$work"
 }
 
 get_nats() {

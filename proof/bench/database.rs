@@ -42,7 +42,7 @@ pub struct Database {
     pub url: String,
     /// The server's process for the benchmark's own queries, whose work is no system's.
     pub checker: u32,
-    connection: PgConnection,
+    pub connection: PgConnection,
 }
 
 impl Database {
@@ -103,8 +103,8 @@ impl Database {
         Ok(sqlx::query_scalar(sql).fetch_one(&mut self.connection).await?)
     }
 
-    pub async fn execute(&mut self, statement: &'static str) -> anyhow::Result<()> {
-        Ok(self.connection.execute(statement).await.map(drop)?)
+    pub async fn execute(&mut self, statement: &str) -> anyhow::Result<()> {
+        Ok(self.connection.execute(sqlx::raw_sql(AssertSqlSafe(statement))).await.map(drop)?)
     }
 
     pub async fn await_number(&mut self, query: &str, expected: u64, every: Duration) -> anyhow::Result<()> {

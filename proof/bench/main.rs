@@ -3,6 +3,7 @@
 mod chart;
 mod database;
 mod events;
+mod isolation;
 mod load;
 mod results;
 mod systems;
@@ -28,7 +29,7 @@ struct Arguments {
     under: PathBuf,
     #[arg(long, value_delimiter = ',', default_value = "nats,kafka,node,restate,dbos")]
     systems: Vec<System>,
-    #[arg(long, value_delimiter = ',', default_value = "throughput,ingress,latency,round-trips,idle,history")]
+    #[arg(long, value_delimiter = ',', default_value = "throughput,ingress,latency,round-trips,idle,history,trouble")]
     trials: Vec<Trial>,
     #[arg(long, default_value_t = 3)]
     rounds: u32,
@@ -48,6 +49,10 @@ enum Trial {
     RoundTrips,
     Idle,
     History,
+    /// A locked row, missing rows, and two effects on the same rows
+    Trouble,
+    /// What marks cost an unrepeatable effect. It needs the build that `make bench-marks` makes.
+    Marks,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -81,6 +86,13 @@ impl Arguments {
             if trial == Trial::History {
                 let history = self.history.next_multiple_of(50 * events::TICK);
                 trials::history(bench, history, events, self.rounds, results).await?;
+            }
+            for round in 0..self.rounds {
+                match trial {
+                    Trial::Trouble => isolation::trouble(bench, events, round, results).await?,
+                    Trial::Marks => isolation::marks(bench, events / 10, round, results).await?,
+                    _ => {}
+                }
             }
             // Each round starts with another system.
             let turns = |round| {

@@ -46,6 +46,9 @@ pub fn quantile(values: &[f64], share: f64) -> f64 {
 
 /// The median, and in brackets the lowest and highest.
 fn summary(values: &[f64]) -> String {
+    if values.is_empty() {
+        return String::new();
+    }
     let [median, lowest, highest] = [0.5, 0.0, 1.0].map(|share| number(quantile(values, share)));
     if lowest == highest { median } else { format!("{median} ({lowest}–{highest})") }
 }

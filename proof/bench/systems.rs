@@ -65,18 +65,32 @@ pub struct Running {
 }
 
 impl Bench {
-    /// Without `effects`, the system only accepts. `name` keeps apart two that run at once.
-    pub async fn start(&self, system: System, name: &str, effects: bool) -> anyhow::Result<Running> {
+    async fn prepare(&self, name: &str) -> anyhow::Result<Running> {
         let folder = self.folder.join(name);
         let _ = fs::remove_dir_all(&folder);
         fs::create_dir_all(&folder)?;
         let database = Database::create(&self.postgres, name).await?;
         let (processes, port) = (Vec::new(), free_port());
-        let mut running =
-            Running { processes, broker: None, database, folder, hooklatch: None, port, events: 0, deliveries: 0 };
+        Ok(Running { processes, broker: None, database, folder, hooklatch: None, port, events: 0, deliveries: 0 })
+    }
+
+    /// Starts hooklatch's ingress on NATS, with these further tables and effects, and perhaps a guard turned off.
+    pub async fn start_with(&self, tables: &str, effects: &str, disabled: Option<&str>) -> anyhow::Result<Running> {
+        let mut running = self.prepare("trial").await?;
+        running.database.execute(tables).await?;
+        running.start_hooklatch(&self.program, BrokerKind::Nats, effects).await?;
+        if let (Some(hooklatch), Some(guard)) = (&mut running.hooklatch, disabled) {
+            hooklatch.env.push(("HOOKLATCH_DISABLED_GUARD", guard.to_owned()));
+        }
+        Ok(running)
+    }
+
+    /// Without `effects`, the system only accepts. `name` keeps apart two that run at once.
+    pub async fn start(&self, system: System, name: &str, effects: bool) -> anyhow::Result<Running> {
+        let mut running = self.prepare(name).await?;
         match system {
-            System::Nats => running.start_hooklatch(&self.program, BrokerKind::Nats).await?,
-            System::Kafka => running.start_hooklatch(&self.program, BrokerKind::Kafka).await?,
+            System::Nats => running.start_hooklatch(&self.program, BrokerKind::Nats, "").await?,
+            System::Kafka => running.start_hooklatch(&self.program, BrokerKind::Kafka, "").await?,
             System::Node => running.start_node("inbox", &[("WORKERS", if effects { "4" } else { "0" }.into())]).await?,
             System::Restate => running.start_restate().await?,
             System::Dbos => running.start_node("dbos", &[]).await?,
@@ -127,11 +141,11 @@ impl Running {
         Ok(())
     }
 
-    async fn start_hooklatch(&mut self, program: &Path, kind: BrokerKind) -> anyhow::Result<()> {
+    async fn start_hooklatch(&mut self, program: &Path, kind: BrokerKind, effects: &str) -> anyhow::Result<()> {
         let broker = Broker::start(kind, &self.folder.join("broker"), "log.flush.interval.messages=1").await?;
         let env = vec![("STREAM_URL", kind.url(broker.port)), ("DATABASE_URL", self.database.url.clone())];
         let hooklatch = Installation { program: program.to_owned(), folder: self.folder.clone(), env };
-        let configuration = include_str!("hooklatch.toml").replace("<port>", &self.port.to_string());
+        let configuration = include_str!("hooklatch.toml").replace("<port>", &self.port.to_string()) + effects;
         fs::write(self.folder.join("hooklatch.toml"), configuration)?;
         hooklatch.run("migrate").await?;
         (self.hooklatch, self.broker) = (Some(hooklatch), Some(broker.daemon));
@@ -140,7 +154,7 @@ impl Running {
     }
 
     /// With its metrics on, as it is in production.
-    async fn serve(&mut self, what: &str, name: &str) -> anyhow::Result<()> {
+    pub async fn serve(&mut self, what: &str, name: &str) -> anyhow::Result<()> {
         if let Some(hooklatch) = &self.hooklatch {
             let mut service = hooklatch.service(&format!("{what} --monitor-listen 127.0.0.1:0"), name);
             service.start_until("listening").await?;

@@ -3,6 +3,7 @@
 use comfy_table::{Table, presets::ASCII_MARKDOWN};
 
 use crate::{
+    isolation::{MARKS, SHARE, TROUBLE},
     results::{Results, quantile},
     systems::System::{Dbos, Nats, Node, Restate},
     trials::ROUND_TRIPS,
@@ -36,6 +37,17 @@ pub fn table(results: &Results) -> Table {
                 &format!("{:.2}", ours / theirs),
                 target,
             ]);
+        }
+    }
+    for (title, row, target) in [
+        (TROUBLE, "one row locked", "at least 0.8"),
+        (TROUBLE, "1% find no row", "at least 0.8"),
+        (TROUBLE, "two effects, the same rows", "at least 0.8"),
+        (MARKS, "with marks", "above 0.85"),
+    ] {
+        let share = quantile(&results.values(title, row, SHARE), 0.5) / 100.0;
+        if share.is_finite() {
+            table.add_row([title, row, &format!("{share:.2}"), target]);
         }
     }
     if let [most] = results.values(ROUND_TRIPS, "effect", "most")[..] {

@@ -1,132 +1,156 @@
 //! One run: traffic and faults in step, then rest, then the verdict.
 
 use std::{
-    collections::BTreeMap,
     fs::{self, File},
     io::Write,
-    path::Path,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, ensure};
-use comfy_table::{Table, presets::ASCII_MARKDOWN};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hooklatch_proof::BrokerKind;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
 use crate::{
-    check::{Harm, Verdict},
     cluster::Cluster,
     evidence,
     faults::{self, Fault, Kind},
+    patience::{PATIENCE, persist},
+    report::Report,
     sender::Sender,
     traffic::Traffic,
 };
 
 /// Traffic comes in bursts, this far apart.
-const TICK: Duration = Duration::from_millis(100);
-
-/// How long the system may go without getting any further.
-const PATIENCE: Duration = Duration::from_secs(180);
+const TICK: Duration = Duration::from_millis(200);
 
 pub struct Campaign {
     pub broker: BrokerKind,
     pub seed: u64,
+    /// At least so many. Traffic goes on until the last fault has struck.
     pub deliveries: u64,
     /// The most that are sent in a second.
     pub rate: u64,
-    /// The share of invoices for each remote effect.
+    /// The share of events for each remote effect.
     pub remote: f64,
     pub faults: Vec<Fault>,
     pub faults_at_once: usize,
     pub disabled_guard: Option<String>,
+    /// The program to begin with, if there is to be an upgrade.
+    pub old_program: Option<PathBuf>,
 }
 
 impl Campaign {
     /// `folder` is emptied first, and then has the servers' data and every log.
-    pub async fn run(&self, program: &Path, folder: &Path) -> anyhow::Result<BTreeMap<&'static str, Verdict>> {
+    pub async fn run(&self, program: &Path, folder: &Path) -> anyhow::Result<Report> {
         let limit = Duration::from_secs(600 + self.deliveries / 100 + 10 * self.faults.len() as u64);
         timeout(limit, self.play(program, folder)).await.context("the campaign did not end")?
     }
 
-    async fn play(&self, program: &Path, folder: &Path) -> anyhow::Result<BTreeMap<&'static str, Verdict>> {
+    async fn play(&self, program: &Path, folder: &Path) -> anyhow::Result<Report> {
         let _ = fs::remove_dir_all(folder);
         fs::create_dir_all(folder)?;
-        let cluster = Cluster::start(program, folder, self.broker, self.disabled_guard.clone()).await?;
-        faults::persist(|| cluster.ensure_rest()).await?;
-        let (log, started) = (folder.join("sender.jsonl"), Instant::now());
-        let sender = Sender::new(Traffic::new(self.seed, self.remote), &log)?;
-        let fault_log = File::create(folder.join("faults.log"))?;
-        tokio::try_join!(sender.run(&cluster, self.deliveries), self.disturb(&cluster, &sender, &fault_log))?;
+        let cluster = Cluster::start(self, program, folder).await?;
+        persist(|| cluster.ensure_rest()).await?;
+        let (sender, started) = (Sender::new(Traffic::new(self.seed, self.remote)), Instant::now());
+        let ((), misses) = tokio::try_join!(sender.run(&cluster), self.disturb(&cluster, &sender))?;
 
+        let log = sender.log_from(0);
+        fs::write(folder.join("sender.json"), serde_json::to_vec(&log)?)?;
         await_rest(&cluster).await?;
         for replica in cluster.services.values().flatten() {
             faults::alive(&mut *replica.lock().await)?;
         }
-        let verdicts = evidence::examine(&cluster, &log).await?;
-        println!(
-            "\n{:?}, seed {}: {} deliveries answered 200, {} attempts that were not, {} faults, {:.0} s\n{}",
-            self.broker,
-            self.seed,
-            sender.accepted.load(Relaxed),
-            sender.refused.load(Relaxed),
-            self.faults.len(),
-            started.elapsed().as_secs_f64(),
-            table(&verdicts)
-        );
-        let (noticed, events) = cluster.restores().await?;
-        let inflicted = self.faults.iter().filter(|fault| matches!(fault.kind, Kind::Restore(_))).count();
-        println!("{noticed} of {inflicted} restores had lost something, and {events} events were read again.");
-        ensure!(noticed <= inflicted, "a restore was reported that did not happen");
-        ensure!(noticed > 0 || inflicted == 0, "no restore was noticed");
-        let gaps = cluster.gaps().await?;
-        ensure!(gaps.is_empty(), "gaps were reported: {gaps:?}");
-        Ok(verdicts)
+        let mut report = Report {
+            deliveries: sender.accepted.load(Relaxed),
+            refusals: sender.refused.load(Relaxed),
+            verdicts: evidence::examine(&cluster, &log).await?,
+            time: started.elapsed(),
+            misses,
+            ..Report::default()
+        };
+        let upgrade = self.old_program.as_ref().map(|_| Kind::Upgrade);
+        self.faults.iter().map(|fault| fault.kind).chain(upgrade).for_each(|kind| report.count(kind));
+        println!("\n{:?}, seed {}: {report}", self.broker, self.seed);
+        self.ensure_true_alarms(&cluster).await.map(|()| report)
     }
 
-    /// The faults are spread evenly over the deliveries. Each starts amid traffic, which goes on halfway to the next.
-    async fn disturb(&self, cluster: &Cluster, sender: &Sender, log: &File) -> anyhow::Result<()> {
-        let reach = |halves: usize| self.deliveries * halves as u64 / (2 * self.faults.len() as u64 + 1);
-        let goal = AtomicU64::new(0);
-        let paced = stream::iter(self.faults.iter().enumerate()).then(async |(index, fault)| {
-            let place = reach(2 * index + 1);
-            goal.store(place, Relaxed);
-            sender.allowed.subscribe().wait_for(|allowed| *allowed >= place).await?;
-            goal.store(reach(2 * index + 2), Relaxed);
-            anyhow::Ok((index, fault))
-        });
-        let inflict = async |(index, fault): (usize, &Fault)| {
-            let (mut log, accepted) = (log, sender.accepted.load(Relaxed));
-            writeln!(log, "{:.3} {index} {:?} after {accepted} deliveries", hooklatch_proof::now(), fault.kind)?;
-            if (index + 1) % 50 == 0 {
-                eprintln!("{} faults, {accepted} deliveries", index + 1);
-            }
-            fault.inflict(cluster).await.with_context(|| format!("fault {index}, {:?}", fault.kind))
-        };
-        let faults = async {
-            paced.try_for_each_concurrent(self.faults_at_once, inflict).await?;
-            goal.store(self.deliveries, Relaxed);
-            Ok(writeln!({ log }, "{:.3} the faults are over", hooklatch_proof::now())?)
-        };
-        tokio::try_join!(faults, self.pace(sender, &goal)).map(drop)
-    }
-
-    /// Lets the sender go on at the campaign's rate, but never past `goal`.
-    async fn pace(&self, sender: &Sender, goal: &AtomicU64) -> anyhow::Result<()> {
-        let (mut ticks, step) = (interval(TICK), (self.rate as f64 * TICK.as_secs_f64()).ceil() as u64);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut moved = Instant::now();
-        while *sender.allowed.borrow() < self.deliveries {
-            ticks.tick().await;
-            // While nothing is accepted, a second's traffic waits, and the faults that belong to it still come.
-            if *sender.allowed.borrow() < sender.accepted.load(Relaxed) + self.rate {
-                sender.allowed.send_modify(|allowed| *allowed = goal.load(Relaxed).min(*allowed + step));
-                moved = Instant::now();
-            }
-            ensure!(moved.elapsed() < PATIENCE, "ingress has stopped accepting");
+    async fn ensure_true_alarms(&self, cluster: &Cluster) -> anyhow::Result<()> {
+        let has = |is_kind: &dyn Fn(Kind) -> bool| self.faults.iter().any(|fault| is_kind(fault.kind));
+        for consumer in cluster.consumers().await? {
+            let name = consumer["name"].as_str().unwrap_or_default();
+            let was_restored = has(&|kind| kind == Kind::FailOver || matches!(kind, Kind::Restore(of) if of == name));
+            let (restores, gaps) = (&consumer["restores"], &consumer["gaps"]);
+            ensure!(was_restored != restores[0].is_null(), "{name} reports these restores, which is wrong: {restores}");
+            let is_true =
+                |gap: &serde_json::Value| gap["kind"] == "truncated" && has(&|kind| kind == Kind::RestoreBroker);
+            ensure!(gaps.as_array().into_iter().flatten().all(is_true), "{name} reports a false gap: {gaps}");
         }
         Ok(())
+    }
+
+    /// Spreads the faults evenly over the deliveries, and gives how many tries missed.
+    async fn disturb(&self, cluster: &Cluster, sender: &Sender) -> anyhow::Result<usize> {
+        let (log, goal, misses) =
+            (File::create(cluster.folder().join("faults.log"))?, AtomicU64::new(0), AtomicUsize::new(0));
+        let note = |text: String| writeln!(&log, "{:.3} {text}", hooklatch_proof::now());
+        let reach = async |place: u64| {
+            goal.store(place, Relaxed);
+            while sender.accepted.load(Relaxed) < place {
+                sleep(TICK / 4).await;
+            }
+        };
+        let inflict = async |(index, fault): (usize, Fault)| {
+            note(format!("{index} {:?} after {} deliveries", fault.kind, sender.accepted.load(Relaxed)))?;
+            let missed =
+                fault.inflict(cluster, sender).await.with_context(|| format!("fault {index}, {:?}", fault.kind))?;
+            misses.fetch_add(missed, Relaxed);
+            anyhow::Ok(note(format!("{index} has struck, after {missed} misses"))?)
+        };
+        let faults = async {
+            // The old program is known to fail under some of the faults, so the upgrade comes first.
+            let start = if self.old_program.is_some() { self.deliveries / 20 } else { 0 };
+            if self.old_program.is_some() {
+                reach(start).await;
+                goal.store(2 * start, Relaxed);
+                inflict((0, Fault { kind: Kind::Upgrade, seed: 0 })).await?;
+            }
+            let place =
+                |number: usize| start + (self.deliveries - start) * number as u64 / (self.faults.len() as u64 + 1);
+            let paced = stream::iter((1..).zip(&self.faults)).then(async |(number, fault)| {
+                reach(place(number)).await;
+                goal.store(place(number + 1), Relaxed);
+                anyhow::Ok((number, *fault))
+            });
+            paced.try_for_each_concurrent(self.faults_at_once, &inflict).await?;
+            reach(self.deliveries).await;
+            anyhow::Ok(note("the faults are over".into())?)
+        };
+        tokio::select! {
+            result = faults => result?,
+            result = self.pace(sender, &goal) => result?,
+        }
+        sender.allowed.close();
+        Ok(misses.into_inner())
+    }
+
+    /// Lets the sender go at the campaign's rate. Past `goal` it is ahead of the faults, and slows down.
+    async fn pace(&self, sender: &Sender, goal: &AtomicU64) -> anyhow::Result<()> {
+        let (mut ticks, mut accepted, mut moved) = (interval(TICK), 0, Instant::now());
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            ticks.tick().await;
+            if sender.accepted.load(Relaxed) > accepted {
+                (accepted, moved) = (sender.accepted.load(Relaxed), Instant::now());
+            }
+            ensure!(moved.elapsed() < PATIENCE, "ingress has stopped accepting");
+            let rate = if accepted < goal.load(Relaxed) { self.rate } else { self.rate.min(200) };
+            if sender.allowed.available_permits() == 0 {
+                sender.allowed.add_permits((rate as f64 * TICK.as_secs_f64()).ceil() as usize);
+            }
+        }
     }
 }
 
@@ -145,27 +169,4 @@ async fn await_rest(cluster: &Cluster) -> anyhow::Result<()> {
         sleep(Duration::from_secs(1)).await;
     }
     Ok(())
-}
-
-fn table(verdicts: &BTreeMap<&str, Verdict>) -> Table {
-    let mut table = Table::new();
-    table.load_style(ASCII_MARKDOWN);
-    table.set_header([
-        "Destination",
-        "Expected",
-        "Lost",
-        "Doubled",
-        "Wrong",
-        "Unknown",
-        "Of those absent",
-        "For example",
-    ]);
-    for (name, verdict) in verdicts {
-        let count = |harm| verdict.findings.iter().filter(|(found, _)| *found == harm).count();
-        let [lost, doubled, wrong] = [Harm::Lost, Harm::Doubled, Harm::Wrong].map(count);
-        let numbers = [verdict.expected, lost, doubled, wrong, verdict.unknown, verdict.unknown_and_absent];
-        let example = verdict.findings.first().map(|(_, object)| object.clone());
-        table.add_row([name.to_string()].into_iter().chain(numbers.map(|number| number.to_string())).chain(example));
-    }
-    table
 }

@@ -1,26 +1,27 @@
 //! Reads what the checker needs: the sender's log, the destinations, and last the ledgers' unknown and dead actions.
 
-use std::{
-    collections::{BTreeMap, HashMap, HashSet},
-    fs,
-    path::Path,
-};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
+use hooklatch_proof::{Arrival, Verdict, judge};
 use sqlx::AssertSqlSafe;
 
 use crate::{
-    check::{self, Arrival, Verdict},
+    check,
     cluster::Cluster,
-    traffic::{Delivery, PERIODS, Route},
+    traffic::{Delivery, PERIODS},
 };
 
-pub async fn examine(cluster: &Cluster, log: &Path) -> anyhow::Result<BTreeMap<&'static str, Verdict>> {
-    let log: Vec<Delivery> = fs::read_to_string(log)?.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
+pub async fn examine(cluster: &Cluster, log: &[Delivery]) -> anyhow::Result<BTreeMap<&'static str, Verdict>> {
+    let operator = cluster.interventions.lock().unwrap().clone();
     let objects: HashMap<_, _> =
         log.iter().map(|delivery| (delivery.event.as_str(), delivery.object.as_str())).collect();
     let mut verdicts = BTreeMap::new();
-    for (name, expected) in check::expectations(&log) {
-        let arrivals = arrivals(cluster, name).await?;
+    for (name, expected) in check::expectations(log, &operator) {
+        let mut arrivals = arrivals(cluster, name).await?;
+        // An erasure leaves what has reached these, and the IDs in quarantine.
+        if ["ordered", "hubspot", "salesforce", "quarantine"].contains(&name) {
+            arrivals.retain(|(id, _)| !operator.erased.contains(*objects.get(id.as_str()).unwrap_or(&id.as_str())));
+        }
         let listed = async |state: &str| {
             // Only a destination that cannot deduplicate has outcomes that the ledger must speak for.
             if !["mail", "plain"].contains(&name) {
@@ -33,15 +34,17 @@ pub async fn examine(cluster: &Cluster, log: &Path) -> anyhow::Result<BTreeMap<&
             let events: Vec<String> = sqlx::query_scalar(AssertSqlSafe(events)).fetch_all(&cluster.database).await?;
             Ok(events.iter().filter_map(|event| objects.get(event.as_str()).copied()).collect())
         };
-        verdicts.insert(name, check::judge(&expected, &arrivals, &listed("unknown").await?, &listed("dead").await?));
+        verdicts.insert(name, judge(&expected, &arrivals, &listed("unknown").await?, &listed("dead").await?));
     }
     Ok(verdicts)
 }
 
-async fn arrivals(cluster: &Cluster, destination: &str) -> anyhow::Result<Vec<Arrival>> {
+pub async fn arrivals(cluster: &Cluster, destination: &str) -> anyhow::Result<Vec<Arrival>> {
     let query = match destination {
-        "keyed" => return Ok(cluster.receiver.arrivals(Route::Keyed)),
-        "plain" => return Ok(cluster.receiver.arrivals(Route::Plain)),
+        "keyed" | "plain" => return Ok(cluster.receiver.arrivals(destination)),
+        // Each call takes the place of the one before.
+        "ordered" => return Ok(HashMap::<_, _>::from_iter(cluster.receiver.arrivals(destination)).into_iter().collect()),
+        "hubspot" | "salesforce" => return Ok(cluster.crm.records(destination)),
         "mail" => {
             let split = |mail: local::Mail| {
                 let (invoice, amount) = mail.subject.split_once(' ').unwrap_or_default();

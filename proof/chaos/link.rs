@@ -1,6 +1,12 @@
 //! The network between hooklatch and one server, and the ways in which it fails.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -32,6 +38,8 @@ struct State {
 pub struct Link {
     pub port: u16,
     state: Arc<watch::Sender<State>>,
+    /// How often a connection has been cut, or bytes have been held.
+    hits: Arc<AtomicU64>,
     one_at_a_time: Mutex<()>,
 }
 
@@ -39,19 +47,21 @@ impl Link {
     /// Each reply takes `latency`, so that a fault finds calls at every step.
     pub async fn start(port: u16, server_port: u16, latency: Duration) -> anyhow::Result<Self> {
         let (listener, state) = (TcpListener::bind(("127.0.0.1", port)).await?, Arc::new(watch::Sender::default()));
-        let (port, shared) = (listener.local_addr()?.port(), state.clone());
+        let (port, hits) = (listener.local_addr()?.port(), Arc::<AtomicU64>::default());
+        let shared = (state.clone(), hits.clone());
         tokio::spawn(async move {
             loop {
                 if let Ok((client, _)) = listener.accept().await {
-                    tokio::spawn(relay(client, server_port, latency, shared.subscribe()));
+                    tokio::spawn(relay(client, server_port, latency, shared.0.subscribe(), shared.1.clone()));
                 }
             }
         });
-        Ok(Self { port, state, one_at_a_time: Mutex::default() })
+        Ok(Self { port, state, hits, one_at_a_time: Mutex::default() })
     }
 
-    pub async fn suffer(&self, trouble: Trouble, time: Duration) {
-        let _turn = self.one_at_a_time.lock().await;
+    /// Gives whether the trouble has hit any connection.
+    pub async fn suffer(&self, trouble: Trouble, time: Duration) -> bool {
+        let (_turn, before) = (self.one_at_a_time.lock().await, self.hits.load(Relaxed));
         if trouble != Trouble::Cut {
             self.state
                 .send_modify(|state| (state.holds_requests, state.holds_replies) = (trouble == Trouble::Stall, true));
@@ -59,19 +69,31 @@ impl Link {
         }
         let more = u32::from(trouble != Trouble::Stall);
         self.state.send_modify(|state| *state = State { cuts: state.cuts + more, ..State::default() });
+        if trouble == Trouble::Cut {
+            sleep(Duration::from_millis(100)).await;
+        }
+        self.hits.load(Relaxed) > before
     }
 }
 
-async fn relay(client: TcpStream, server_port: u16, latency: Duration, mut state: watch::Receiver<State>) {
+async fn relay(
+    client: TcpStream,
+    server_port: u16,
+    latency: Duration,
+    mut state: watch::Receiver<State>,
+    hits: Arc<AtomicU64>,
+) {
     let Ok(server) = TcpStream::connect(("127.0.0.1", server_port)).await else { return };
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
     let ((from_client, to_client), (from_server, to_server)) = (client.into_split(), server.into_split());
     let cuts = state.borrow().cuts;
-    let requests =
-        copy(from_client, to_server, Duration::ZERO, state.clone(), |now| now.cuts == cuts && !now.holds_requests);
-    let replies = copy(from_server, to_client, latency, state.clone(), |now| now.cuts == cuts && !now.holds_replies);
+    let requests = copy(from_client, to_server, Duration::ZERO, (state.clone(), &hits), |now| {
+        now.cuts == cuts && !now.holds_requests
+    });
+    let replies =
+        copy(from_server, to_client, latency, (state.clone(), &hits), |now| now.cuts == cuts && !now.holds_replies);
     tokio::select! {
-        _ = state.wait_for(|now| now.cuts != cuts) => {}
+        _ = state.wait_for(|now| now.cuts != cuts) => drop(hits.fetch_add(1, Relaxed)),
         _ = requests => {}
         _ = replies => {}
     }
@@ -81,7 +103,7 @@ async fn copy(
     mut from: OwnedReadHalf,
     mut to: OwnedWriteHalf,
     latency: Duration,
-    mut state: watch::Receiver<State>,
+    (mut state, hits): (watch::Receiver<State>, &AtomicU64),
     is_open: impl Fn(&State) -> bool,
 ) -> Option<()> {
     let mut buffer = vec![0; 1 << 16];
@@ -90,6 +112,7 @@ async fn copy(
         if !latency.is_zero() {
             sleep(latency).await;
         }
+        hits.fetch_add(u64::from(!is_open(&state.borrow())), Relaxed);
         state.wait_for(&is_open).await.map(drop).ok()?;
         to.write_all(&buffer[..length]).await.ok()?;
     }

@@ -3,12 +3,13 @@
 mod campaign;
 mod check;
 mod cluster;
+mod crm;
 mod evidence;
 mod faults;
 mod link;
+mod patience;
 mod receiver;
-mod restore;
-mod rewind;
+mod report;
 mod sender;
 mod traffic;
 
@@ -19,13 +20,9 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use clap::{Parser, ValueEnum};
-use hooklatch_proof::BrokerKind;
+use hooklatch_proof::{BrokerKind, Harm, Verdict};
 
-use crate::{
-    campaign::Campaign,
-    check::{Harm, Verdict},
-    faults::Kind,
-};
+use crate::{campaign::Campaign, faults::Kind, report::Report};
 
 #[derive(Parser)]
 struct Arguments {
@@ -36,12 +33,21 @@ struct Arguments {
     under: PathBuf,
     #[arg(long, value_delimiter = ',', default_value = "nats,kafka")]
     streams: Vec<BrokerKind>,
+    /// The first run's seed
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    #[arg(long, default_value_t = 1_000_000)]
+    /// For each broker. Each run starts on empty servers, with the next seed.
+    #[arg(long, default_value_t = 12)]
+    runs: u64,
+    /// In each run
+    #[arg(long, default_value_t = 250_000)]
     deliveries: u64,
-    #[arg(long, default_value_t = 500)]
+    /// In each run. There are 62 different ones.
+    #[arg(long, default_value_t = 125)]
     faults: usize,
+    /// A hooklatch binary that was built from bf6509d. Each run then begins with it, and upgrades under load.
+    #[arg(long)]
+    upgrade_from: Option<PathBuf>,
     /// The most deliveries in a second
     #[arg(long, default_value_t = 3000)]
     rate: u64,
@@ -86,8 +92,13 @@ impl Guard {
                 faults,
                 faults_at_once: 1,
                 disabled_guard,
+                old_program: None,
             };
-            if campaign.run(program, folder).await?[destination].findings.iter().any(|(found, _)| *found == harm) {
+            if campaign.run(program, folder).await?.verdicts[destination]
+                .findings
+                .iter()
+                .any(|(found, _)| *found == harm)
+            {
                 println!("The checker noticed that the guard `{name}` was off.");
                 return Ok(());
             }
@@ -98,16 +109,32 @@ impl Guard {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let Arguments { program, under, streams, seed, deliveries, faults, rate, disable } = Arguments::parse();
+    let Arguments { program, under, streams, seed, runs, deliveries, faults, upgrade_from, rate, disable } =
+        Arguments::parse();
     let (program, folder) = (program.canonicalize()?, std::path::absolute(under.join("chaos"))?);
+    let old_program = upgrade_from.map(|program| program.canonicalize()).transpose()?;
     let see_logs = || format!("the logs are in {}", folder.display());
     for broker in streams {
-        let faults = faults::plan(faults::deck(), faults, seed);
-        let campaign =
-            Campaign { broker, seed, deliveries, rate, remote: 0.04, faults, faults_at_once: 4, disabled_guard: None };
-        if disable.is_empty() {
-            let verdicts = campaign.run(&program, &folder).await.with_context(see_logs)?;
-            ensure!(verdicts.values().all(Verdict::is_good), "a promise is broken; {}", see_logs());
+        let mut sum = Report::default();
+        for seed in (seed..seed + runs).filter(|_| disable.is_empty()) {
+            let (faults, old_program) = (faults::plan(faults::deck(), faults, seed), old_program.clone());
+            let campaign = Campaign {
+                broker,
+                seed,
+                deliveries,
+                rate,
+                remote: 0.04,
+                faults,
+                faults_at_once: 5,
+                disabled_guard: None,
+                old_program,
+            };
+            let report = campaign.run(&program, &folder).await.with_context(see_logs)?;
+            ensure!(report.verdicts.values().all(Verdict::is_good), "a promise is broken; {}", see_logs());
+            sum.add(report);
+        }
+        if runs > 1 && disable.is_empty() {
+            println!("\n{broker:?}, all {runs} runs: {sum}");
         }
         for guard in &disable {
             guard.require_notice(broker, seed, &program, &folder).await.with_context(see_logs)?;

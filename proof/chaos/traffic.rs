@@ -1,6 +1,6 @@
 //! What the provider sends, from a seed: events, and their deliveries twice, late, out of order and changed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serde::{Deserialize, Serialize};
@@ -17,6 +17,7 @@ const CHANGING: usize = 200;
 pub struct Delivery {
     pub event: String,
     pub kind: Kind,
+    pub route: Route,
     pub object: String,
     /// Orders the events of one object.
     pub position: u64,
@@ -28,7 +29,7 @@ pub struct Delivery {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
-    Invoice(Route),
+    Invoice,
     Customer,
     Subscription,
     Cancellation,
@@ -38,7 +39,7 @@ pub enum Kind {
     Other,
 }
 
-/// Which remote effect an invoice has beside its credit.
+/// Which remote effect an object has beside its transactional one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Route {
@@ -46,11 +47,16 @@ pub enum Route {
     Mail,
     Keyed,
     Plain,
+    /// It would get a mail, but its key has been imported.
+    Imported,
+    Ordered,
+    HubSpot,
+    Salesforce,
 }
 
 pub struct Traffic {
     random: StdRng,
-    /// The share of invoices for each remote effect.
+    /// The share of objects for each remote effect.
     remote: f64,
     made: u64,
     /// By the event before which they go, and then by a number of their own.
@@ -59,13 +65,15 @@ pub struct Traffic {
     customers: [(u64, u64); CHANGING],
     subscriptions: [(u64, u64); CHANGING],
     last_invoice: Option<Delivery>,
+    /// By event, the invoices that have a remote effect.
+    pub invoices: HashMap<String, String>,
 }
 
 impl Traffic {
     pub fn new(seed: u64, remote: f64) -> Self {
         let (random, objects) = (StdRng::seed_from_u64(seed), [(0, 0); CHANGING]);
-        let waiting = BTreeMap::new();
-        Self { random, remote, made: 0, waiting, customers: objects, subscriptions: objects, last_invoice: None }
+        let (waiting, last_invoice, invoices) = Default::default();
+        Self { random, remote, made: 0, waiting, customers: objects, subscriptions: objects, last_invoice, invoices }
     }
 
     pub fn next(&mut self, generation: u32) -> Delivery {
@@ -75,6 +83,9 @@ impl Traffic {
             }
             self.made += 1;
             let event = self.event(generation);
+            if event.kind == Kind::Invoice && event.route != Route::None {
+                self.invoices.insert(event.event.clone(), event.object.clone());
+            }
             let due = self.made + self.delay();
             if self.random.random_bool(0.01) && event.kind != Kind::Order {
                 let changed = Delivery { value: event.value + 500_000_000, ..event.clone() };
@@ -100,9 +111,14 @@ impl Traffic {
 
     fn event(&mut self, generation: u32) -> Delivery {
         let number = self.made;
-        let new = |kind, object, position| Delivery {
+        let route = |object, routes: &[Route]| {
+            let lot = hooklatch_proof::scramble(object) as f64 / u64::MAX as f64 / self.remote;
+            routes.get(lot as usize).copied().unwrap_or(Route::None)
+        };
+        let new = |kind, route, object, position| Delivery {
             event: format!("evt_{number}"),
             kind,
+            route,
             object,
             position,
             value: number,
@@ -112,21 +128,25 @@ impl Traffic {
             // Two events for one fact.
             (..4, Some(invoice)) => Delivery { event: format!("evt_{number}"), ..invoice.clone() },
             (..40, _) => {
-                let lot = (self.random.random::<f64>() / self.remote) as usize;
-                let route = [Route::Mail, Route::Keyed, Route::Plain].get(lot).copied().unwrap_or(Route::None);
-                self.last_invoice.insert(new(Kind::Invoice(route), format!("in_{number}"), 0)).clone()
+                let route = route(number, &[Route::Mail, Route::Keyed, Route::Plain]);
+                self.last_invoice.insert(new(Kind::Invoice, route, format!("in_{number}"), 0)).clone()
             }
             (..68, _) => {
                 let (customer, position, _) = advance(&mut self.customers, number, &mut self.random);
-                new(Kind::Customer, format!("cus_{customer}"), position)
+                new(
+                    Kind::Customer,
+                    route(customer, &[Route::HubSpot, Route::Salesforce]),
+                    format!("cus_{customer}"),
+                    position,
+                )
             }
             (..95, _) => {
                 let (subscription, position, is_last) = advance(&mut self.subscriptions, number, &mut self.random);
                 let kind = if is_last && subscription % 2 == 0 { Kind::Cancellation } else { Kind::Subscription };
-                new(kind, format!("sub_{subscription}"), position)
+                new(kind, route(subscription, &[Route::Ordered]), format!("sub_{subscription}"), position)
             }
-            (..97, _) => new(Kind::Order, format!("order_{number}"), 0),
-            _ => new(Kind::Other, format!("ch_{number}"), 0),
+            (..97, _) => new(Kind::Order, Route::None, format!("order_{number}"), 0),
+            _ => new(Kind::Other, Route::None, format!("ch_{number}"), 0),
         }
     }
 }
@@ -141,24 +161,29 @@ fn advance(objects: &mut [(u64, u64)], number: u64, random: &mut StdRng) -> (u64
 }
 
 impl Delivery {
+    /// The person whom it is about.
+    pub fn subject(&self) -> String {
+        if self.kind == Kind::Customer { self.object.clone() } else { format!("cus_{}", self.object) }
+    }
+
     /// `start` is when the first event of every object occurred. Stripe changes `pending_webhooks` between retries.
     pub fn body(&self, start: u64, attempt: u32) -> Value {
-        let Self { event, object: id, value, generation, .. } = self;
+        let Self { event, object: id, route, value, generation, .. } = self;
         let subscription = |status| {
             let item = json!({ "price": { "id": "price_pro" }, "current_period_end": PERIODS + value });
-            json!({ "id": id, "customer": format!("cus_{id}"), "status": status, "items": { "data": [item] } })
+            json!({ "id": id, "customer": self.subject(), "status": status, "items": { "data": [item] } })
         };
-        let (kind, object) = match self.kind {
-            Kind::Invoice(route) => (
-                "invoice.paid",
-                json!({ "id": id, "customer": format!("cus_{id}"), "amount_paid": value, "metadata": { "route": route, "generation": generation } }),
-            ),
-            Kind::Customer => ("customer.updated", json!({ "id": id, "name": value.to_string() })),
+        let (kind, mut object) = match self.kind {
+            Kind::Invoice => ("invoice.paid", json!({ "id": id, "customer": self.subject(), "amount_paid": value })),
+            Kind::Customer => {
+                ("customer.updated", json!({ "id": id, "object": "customer", "name": value.to_string() }))
+            }
             Kind::Subscription => ("customer.subscription.updated", subscription("active")),
             Kind::Cancellation => ("customer.subscription.deleted", subscription("canceled")),
             Kind::Other => ("charge.succeeded", json!({ "id": id, "amount": value })),
             Kind::Order => return json!({ "id": id, "amount": value }),
         };
+        object["metadata"] = json!({ "route": route, "generation": generation, "value": value });
         json!({
             "id": event, "object": "event", "type": kind, "created": start + self.position, "livemode": true,
             "pending_webhooks": attempt, "data": { "object": object }

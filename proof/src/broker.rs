@@ -37,6 +37,14 @@ impl BrokerKind {
         format!("{self:?}://127.0.0.1:{port}").to_lowercase()
     }
 
+    /// Where in its folder it keeps the messages.
+    pub fn store(self) -> &'static str {
+        match self {
+            Self::Nats => "data",
+            Self::Kafka => "1/data",
+        }
+    }
+
     /// What it logs once it serves.
     pub fn ready(self) -> &'static str {
         match self {

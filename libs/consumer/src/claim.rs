@@ -13,6 +13,10 @@ use tracing::Span;
 
 use crate::{Consumer, Error, Findings, in_time};
 
+/// How long the next batch gathers after one that had only marks. A busy effect publishes hundreds of such messages a second,
+/// and a transaction for each, in every consumer, would cost more than the marks themselves.
+const GATHER_MARKS: Duration = Duration::from_millis(25);
+
 /// What a consumer writes for a batch.
 pub trait Claim: Send + Sync + 'static {
     type Claimed: Send;
@@ -110,7 +114,8 @@ impl Consumer {
             // Only now: acknowledged before the commit, a crash would lose the batch.
             subscription.acknowledge().await;
             on_progress();
-            let wait = C::gather(batch.envelopes.len());
+            let has_only_marks = batch.envelopes.is_empty() && !batch.marks.is_empty();
+            let wait = C::gather(batch.envelopes.len()).max(if has_only_marks { GATHER_MARKS } else { Duration::ZERO });
             if !batch.is_behind() && !wait.is_zero() {
                 tokio::time::sleep(wait).await;
             }
@@ -123,6 +128,13 @@ impl Consumer {
             .iter()
             .zip(&batch.envelopes)
             .for_each(|(span, envelope)| span.outcome(C::outcome(claimed, envelope), false));
+        if let count @ 1.. = batch.misdated {
+            tracing::warn!(
+                consumer = self.name,
+                count,
+                "corrected times of receipt that cannot be right; set the clock of ingress"
+            );
+        }
         if let count @ 1.. = batch.undecodable.len() {
             metrics::counter!("hooklatch_undecodable_total", "consumer" => self.name.clone()).increment(count as u64);
             tracing::warn!(

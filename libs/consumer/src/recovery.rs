@@ -19,7 +19,7 @@ use ledger::{
 use stream::{Extent, Stream};
 use telemetry::Condition;
 
-use crate::{Claim, Consumer, Error, gaps, in_time};
+use crate::{Claim, Consumer, Error, gaps, in_time, rewrites};
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 
@@ -71,17 +71,21 @@ impl<'a, C: Claim> Recovery<'a, C> {
     async fn begin(consumer: &'a Consumer, claim: &'a C, stream: &'a dyn Stream) -> Result<Option<Self>, Error> {
         // In this order, so that whatever was acknowledged has been recorded, unless it was lost.
         let acknowledged = stream.acknowledged(&consumer.name).await?;
-        let extent = stream.inspect().await?;
         let mut tx = consumer.ledger.begin().await?;
         if !restores::is_whole(&mut tx).await? {
             return Ok(None);
         }
         consumer.own_manifest(&mut tx).await?;
-        let (recorded, began) = (journal::spans(&mut tx).await?, manifest::began(&mut tx).await?);
+        let (mut recorded, began) = (journal::spans(&mut tx).await?, manifest::began(&mut tx).await?);
         let (earlier, rules_changed_at) =
             (restores::unfinished(&mut tx).await?, manifest::rules_changed_at(&mut tx).await?);
-        let is_brokers_loss = earlier.is_none() && journal::has_lately_been_truncated(&mut tx).await?;
+        let was_truncated = journal::has_lately_been_truncated(&mut tx).await?;
         drop(tx);
+
+        // The broker may have been restored too, and have other messages where the ledger says that it has read.
+        let extent = stream.inspect().await?;
+        let losses = rewrites::find((stream, &consumer.name), &extent, &mut recorded, &mut Default::default()).await?;
+        let is_brokers_loss = earlier.is_none() && (was_truncated || !losses.is_empty());
 
         let Comparison { unread, has_forgotten, expired } = compare(&recorded, &extent, &acknowledged);
         let mut blind_until = None;

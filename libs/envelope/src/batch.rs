@@ -1,7 +1,10 @@
 use bytes::Bytes;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
-use crate::Envelope;
+use crate::{Envelope, Origin, nanoseconds};
+
+/// How far a time of receipt may be from the broker's time. Clocks may differ by a minute, and a publish takes seconds.
+const MAX_SKEW: SignedDuration = SignedDuration::from_mins(2);
 
 /// What a consumer takes from the stream at once, and claims in one transaction.
 #[derive(Default)]
@@ -16,6 +19,8 @@ pub struct Batch {
     pub spans: Vec<Span>,
     /// Whether the broker has said that more messages are waiting. Kafka does not say.
     pub has_more: bool,
+    /// How many envelopes had a time of receipt from a wrong clock, which has been corrected.
+    pub misdated: usize,
     bytes: usize,
 }
 
@@ -62,7 +67,11 @@ impl Batch {
         self.cover(position);
         match Envelope::open(bytes.clone()) {
             Ok(envelope) if !envelope.marks_of.is_empty() => self.marks.push(envelope),
-            Ok(envelope) => {
+            Ok(mut envelope) => {
+                if let Some(time) = corrected_receipt(&envelope, position.stored_at, Timestamp::now()) {
+                    envelope.received_at = nanoseconds(time).unwrap_or_default();
+                    self.misdated += 1;
+                }
                 // Planning inflates the body, and an action may keep a copy of it.
                 self.bytes += envelope.payload_size().saturating_sub(envelope.body.len());
                 self.envelopes.push(envelope);
@@ -108,10 +117,48 @@ impl Batch {
     }
 }
 
+/// The time of receipt that an envelope should have, if its own is from a wrong clock. Ingress has nothing to compare its clock
+/// with, but whoever acts on a batch has compared `now` with PostgreSQL's. The broker's clock may be the wrong one, so its time
+/// is taken only where `now` does not contradict it.
+fn corrected_receipt(envelope: &Envelope, stored_at: Timestamp, now: Timestamp) -> Option<Timestamp> {
+    let is_after = |time: Timestamp, other| time.duration_since(other) > MAX_SKEW;
+    let received = envelope.received();
+    if is_after(received, now) {
+        return Some(if stored_at > Span::NO_TIME { stored_at.min(now) } else { now });
+    }
+    // A replay keeps the time of the first delivery.
+    let is_fresh = envelope.origin() != Origin::Replay && envelope.received_at != 0;
+    (is_fresh && is_after(stored_at, received) && !is_after(stored_at, now)).then_some(stored_at)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::Message;
+
+    #[test]
+    fn a_time_of_receipt_is_corrected_only_if_it_is_the_wrong_one() {
+        let at = |hours: i64| Timestamp::from_second(1_800_000_000 + hours * 3600).unwrap();
+        let corrected = |origin: Origin, received, stored| {
+            let received_at = nanoseconds(at(received)).unwrap();
+            corrected_receipt(
+                &Envelope { origin: origin as i32, received_at, ..Envelope::default() },
+                at(stored),
+                at(0),
+            )
+        };
+        for (received, stored, expected) in [
+            (-5, -5, None),
+            (9000, -5, Some(-5)),
+            (9000, 9000, Some(0)),
+            (-9000, -5, Some(-5)),
+            (-5, 9000, None),
+            (-5, -9000, None),
+        ] {
+            assert_eq!(corrected(Origin::default(), received, stored), expected.map(at), "{received} {stored}");
+        }
+        assert_eq!(corrected(Origin::Replay, -9000, -5), None);
+    }
 
     #[test]
     fn a_compressed_body_counts_by_its_inflated_size() {

@@ -55,7 +55,8 @@ impl<'a> Json<'a> {
     /// For bytes that passed [`Json::parse`] in another process. Only what could harm this one is checked again.
     pub fn reopen(bytes: &'a [u8]) -> Result<Self, Error> {
         let text = str::from_utf8(bytes).map_err(|error| Error::Encoding(error.valid_up_to()))?;
-        if too_deep(text) { Err(Error::Depth) } else { Ok(Self(text.trim_start_matches('\u{feff}').trim_ascii())) }
+        // The full check says whether it is the depth or the syntax that is wrong.
+        if too_deep(text) { Self::parse(bytes) } else { Ok(Self(text.trim_start_matches('\u{feff}').trim_ascii())) }
     }
 
     /// Takes back text that [`Json::raw`] gave out, without checking it again.
@@ -151,19 +152,25 @@ impl Text<'_> {
     }
 }
 
+/// On text that was not checked, a bracket that closes one of the other kind counts as too deep. A walk passes over
+/// such a bracket, so `[[}][[}]` and so on would take it deeper without end.
 fn too_deep(text: &str) -> bool {
     if memchr::memchr2_iter(b'{', b'[', text.as_bytes()).nth(MAX_DEPTH).is_none() {
         return false;
     }
-    let (mut depth, mut in_string) = (0_usize, false);
+    let (mut closers, mut depth, mut in_string) = ([0; MAX_DEPTH], 0, false);
     let mut bytes = text.bytes();
     while let Some(byte) = bytes.next() {
         match (byte, in_string) {
             (b'"', _) => in_string = !in_string,
             (b'\\', true) => drop(bytes.next()),
             (b'{' | b'[', false) if depth == MAX_DEPTH => return true,
-            (b'{' | b'[', false) => depth += 1,
-            (b'}' | b']', false) => depth = depth.saturating_sub(1),
+            (b'{' | b'[', false) => {
+                closers[depth] = if byte == b'{' { b'}' } else { b']' };
+                depth += 1;
+            }
+            (b'}' | b']', false) if depth == 0 || closers[depth - 1] != byte => return true,
+            (b'}' | b']', false) => depth -= 1,
             _ => {}
         }
     }
@@ -221,6 +228,18 @@ mod tests {
         assert!(matches!(Json::parse(nested(MAX_DEPTH + 1).as_bytes()), Err(Error::Depth)));
         assert!(matches!(Json::parse(nested(1_000_000).as_bytes()), Err(Error::Depth)));
         assert!(Json::parse(format!(r#"["\"{}"]"#, "[".repeat(200)).as_bytes()).is_ok());
+    }
+
+    #[test]
+    fn text_that_is_not_json_cannot_hide_its_depth() {
+        let mismatched = format!("{}{}", "[[}]".repeat(100), "]".repeat(100));
+        assert!(matches!(Json::reopen(mismatched.as_bytes()), Err(Error::Syntax(_))));
+
+        // The depth check takes these brackets to be in a string, so a walk has to as well.
+        let quoted = format!(r#"[1" {}{} "]"#, "[".repeat(100), "]".repeat(100));
+        let mut kinds = Vec::new();
+        Json::reopen(quoted.as_bytes()).unwrap().for_each_element(|element| kinds.push(element.kind()));
+        assert_eq!(kinds, [Kind::Number, Kind::String]);
     }
 
     #[test]

@@ -14,7 +14,8 @@ pub(crate) fn items(text: &str) -> impl Iterator<Item = &str> {
             b'"' => string_end(bytes, start + 1)?,
             b'{' => container_end(bytes, start + 1, b'{', b'}')?,
             b'[' => container_end(bytes, start + 1, b'[', b']')?,
-            _ => find(bytes, start, |block| any_of(block, *b" \n,}]\r\t"))?,
+            // Only unchecked text has a quote here. It starts a string, as it does for the check of the depth.
+            _ => find(bytes, start, |block| any_of(block, *b" \n,}]\r\t\""))?,
         };
         text.get(start..place)
     })

@@ -73,8 +73,13 @@ impl Ledger {
     /// The same ledger through one new connection, for a busy loop. A pool hands its connections out in turn, so the loop
     /// would find each server process with cold caches. It also spends a round trip on each one that it takes back.
     pub fn on_own_connection(&self) -> Self {
+        Self { own: Some(Arc::default()), ..self.on_spare_connection() }
+    }
+
+    /// The same ledger through one further connection, which is made only when it is needed.
+    pub fn on_spare_connection(&self) -> Self {
         let (pool, server) = (self.pool.options().clone().max_connections(1), self.pool.connect_options());
-        Self { pool: pool.connect_lazy_with((*server).clone()), own: Some(Arc::default()), ..self.clone() }
+        Self { pool: pool.connect_lazy_with((*server).clone()), own: None, ..self.clone() }
     }
 
     /// For claiming what the broker hands over, which has to wait while the ledger is [unverified](crate::restores).

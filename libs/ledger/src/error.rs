@@ -44,7 +44,7 @@ pub enum Error {
     #[error("the database failed: {}", describe(.0))]
     Database(sqlx::Error),
     #[error("the schema could not be migrated: {0}")]
-    Migrate(#[from] MigrateError),
+    Migrate(#[source] MigrateError),
 }
 
 impl From<sqlx::Error> for Error {
@@ -52,13 +52,27 @@ impl From<sqlx::Error> for Error {
         match (&error, sqlstate(&error).as_deref()) {
             (sqlx::Error::PoolTimedOut, _) => Self::Unreachable,
             (_, Some("42P01" | "42703" | "3F000")) => Self::NotMigrated,
-            (_, Some("26000" | "42P05")) => {
+            _ if is_from_pooler(&error) => {
                 HAS_MET_POOLER.store(true, Relaxed);
                 Self::Pooler
             }
             _ => Self::Database(error),
         }
     }
+}
+
+impl From<MigrateError> for Error {
+    fn from(error: MigrateError) -> Self {
+        match error {
+            MigrateError::Execute(error) if is_from_pooler(&error) => error.into(),
+            error => Self::Migrate(error),
+        }
+    }
+}
+
+/// A prepared statement is missing from the server's connection, or is there already.
+fn is_from_pooler(error: &sqlx::Error) -> bool {
+    matches!(sqlstate(error).as_deref(), Some("26000" | "42P05"))
 }
 
 impl From<serde_json::Error> for Error {

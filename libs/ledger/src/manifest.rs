@@ -64,14 +64,22 @@ pub(crate) async fn check(tx: &mut Transaction, row: &PgRow, rules_hash: Option<
         tx.discard_connection().await;
         return Err(Error::Asynchronous);
     }
-    let skew = Timestamp::now().duration_since(row.try_get::<Time, _>("clock_timestamp")?.0).as_secs().abs();
-    if skew > MAX_SKEW {
-        return Err(Error::Clock(skew));
-    } else if tx.ledger.is_for_claims && !row.try_get::<bool, _>("is_verified")? {
+    compare_clock(row.try_get("clock_timestamp")?)?;
+    if tx.ledger.is_for_claims && !row.try_get::<bool, _>("is_verified")? {
         return Err(Error::Unverified);
     }
     let on_record: Key = row.try_get("rules_hash")?;
     if rules_hash.is_none_or(|hash| hash == on_record) { Ok(()) } else { Err(Error::OtherRules) }
+}
+
+/// Fails if this process's clock is far from PostgreSQL's. Reading the manifest checks that too.
+pub async fn check_clock(tx: &mut Transaction) -> Result<(), Error> {
+    compare_clock(tx.query_scalar("select clock_timestamp()").fetch_one(&mut **tx).await?)
+}
+
+fn compare_clock(Time(of_server): Time) -> Result<(), Error> {
+    let skew = Timestamp::now().duration_since(of_server).as_secs().abs();
+    if skew > MAX_SKEW { Err(Error::Clock(skew)) } else { Ok(()) }
 }
 
 /// Every manifest, oldest first, also of a ledger that has yet to be upgraded. One that does not exist has none.

@@ -2,11 +2,13 @@ use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
 use sqlx::{
-    AssertSqlSafe, Connection, Executor, SqlSafeStr,
+    AssertSqlSafe, Executor, SqlSafeStr,
     migrate::{Migration, MigrationType, Migrator},
 };
 
 use crate::{Error, Ledger, Transaction, connection::qualify};
+
+const LOCK: &str = "set local lock_timeout = '1s'; select pg_advisory_xact_lock(hashtext('hooklatch migrate'))";
 
 /// The migrations of one folder under `migrations/`, in order.
 #[derive(Clone, Copy)]
@@ -112,15 +114,12 @@ impl Ledger {
         place(self) == place(other)
     }
 
-    /// Needs a direct connection: the migrator's lock belongs to the session, which PgBouncer does not keep.
     pub async fn migrate(&self, schemas: &[Schema]) -> Result<(), Error> {
         patiently(|| self.try_to_migrate(schemas)).await
     }
 
     async fn try_to_migrate(&self, schemas: &[Schema]) -> Result<(), Error> {
-        let mut connection = self.pool.acquire().await?.detach();
-        connection.execute("set lock_timeout = '1s'").await?;
-        let encoding: String = sqlx::query_scalar("show server_encoding").fetch_one(&mut connection).await?;
+        let encoding: String = sqlx::query_scalar("show server_encoding").fetch_one(&mut *self.begin().await?).await?;
         if encoding != "UTF8" {
             return Err(Error::Encoding(encoding));
         }
@@ -139,8 +138,15 @@ impl Ledger {
             migrator.dangerous_set_table_name(format!("{}._migrations_{kind}", self.schema()));
             // After a rollback, the older program meets migrations that it does not know.
             migrator.set_ignore_missing(true);
-            migrator.run_direct(None, &mut connection, false).await?;
+            // Its own lock belongs to the session, which PgBouncer does not keep. So each step takes one with its transaction.
+            migrator.set_locking(false);
+            for version in 1..=steps.len() as i64 {
+                let mut tx = self.pool.begin_with("begin isolation level read committed").await?;
+                tx.execute(LOCK).await?;
+                migrator.run_direct(Some(version), &mut *tx, false).await?;
+                tx.commit().await?;
+            }
         }
-        Ok(connection.close().await?)
+        Ok(())
     }
 }

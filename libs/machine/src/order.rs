@@ -6,7 +6,7 @@
 
 use std::{
     cmp::{Ordering, Reverse},
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
 };
 
 use envelope::EffectKey;
@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Action, Guard, Reason, Resource, Text, resource::Applied};
+use crate::{Action, Guard, Reason, Resource, Status, Text, resource::Applied};
 
 /// Orders events that have one position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -199,12 +199,26 @@ impl<'a> Contest<'a> {
         applied.chain(in_doubt).chain(own).map(|(name, value)| (name.clone(), value.clone())).collect()
     }
 
-    /// Whether the rival is only waiting for the action. A terminal state that is undone in some parts and not in others is
-    /// both newer and older, and two such actions in doubt must not wait for each other.
-    fn blocks(&self, action: &Action, (rival, position): Entrant) -> bool {
-        let is_ahead =
-            |name: &String| self.parts[&**name].best_in_doubt.is_some_and(|best| best.0.key() == action.key());
-        rival.status() == crate::Status::Pending && position.parts.keys().any(is_ahead)
+    /// Whether the rival is only waiting for the action, directly or through others. A terminal state that is undone in some
+    /// parts and not in others is both newer and older, and such actions must not wait for one another in a circle.
+    fn blocks(&self, action: &Action, rival: Entrant<'a>) -> bool {
+        let (mut next, mut seen) = (vec![rival], HashSet::new());
+        while let Some((waiting, position)) = next.pop() {
+            if waiting.key() == action.key() {
+                return true;
+            }
+            if waiting.status() != Status::Pending || !seen.insert(waiting.key()) {
+                continue;
+            }
+            let parts = position.parts.keys().map(|name| &self.parts[&**name]);
+            let leads = parts.clone().any(|part| part.best.is_some_and(|best| best.0.key() == waiting.key()));
+            for part in parts {
+                let ahead = part.best_in_doubt.into_iter().chain(part.best.filter(|_| !leads));
+                let own = strength((waiting, position), part.restored);
+                next.extend(ahead.filter(|other| strength(*other, part.restored) > own));
+            }
+        }
+        false
     }
 
     pub fn standing(&self, action: &Action) -> Standing {

@@ -90,10 +90,8 @@ impl World {
         self.is_recovering = true;
 
         for message in &stream {
-            match message {
-                Message::Imported(key) => _ = self.transact([Command::Import(*key)])?,
-                Message::Erased(subject, at) => self.erase_at(*subject, *at)?,
-                _ => {}
+            if let Message::Erased(subject, at) = message {
+                self.erase_at(*subject, *at)?;
             }
         }
         self.recall(&stream, false)?;
@@ -124,8 +122,11 @@ impl World {
     /// Partitions are read one after the other, so the marks come in another order than they were made in.
     fn recall(&mut self, stream: &[Message], is_last_reading: bool) -> Checked {
         let partitions = (0..3).rev().flat_map(|partition| stream.iter().skip(partition).step_by(3));
-        let marks =
-            partitions.filter_map(|message| if let Message::Mark(mark, _) = message { Some(mark) } else { None });
-        self.transact(marks.map(|mark| Command::Recall { mark: Box::new(mark.clone()), is_last_reading })).map(drop)
+        let commands = partitions.filter_map(|message| match message {
+            Message::Mark(mark, _) => Some(Command::Recall { mark: Box::new(mark.clone()), is_last_reading }),
+            Message::Imported(key) => Some(Command::Import(*key)),
+            Message::Event(..) | Message::Erased(..) => None,
+        });
+        self.transact(commands).map(drop)
     }
 }

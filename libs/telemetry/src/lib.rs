@@ -19,7 +19,8 @@ pub use process::{Process, Shutdown, listen, stop_signal};
 pub fn init(default_level: &str, service: &str, otlp_url: Option<&str>) -> std::io::Result<()> {
     let wanted = std::env::var("RUST_LOG").unwrap_or_else(|_| default_level.to_owned());
     // At lower levels these libraries print what they send and receive, which is payloads and credentials.
-    let quiet = "async_nats=off,sqlx=error,hyper=warn,hyper_util=warn,reqwest=warn,rustls=warn,rdkafka=off";
+    let quiet =
+        "async_nats=off,aws_sigv4=off,sqlx=error,hyper=warn,hyper_util=warn,reqwest=warn,rustls=warn,rdkafka=off";
     let filter = EnvFilter::new(format!("{wanted},{quiet},{}=off", trace::TARGET));
     let logs = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     let logs = if std::io::stderr().is_terminal() { logs.boxed() } else { logs.json().flatten_event(true).boxed() };

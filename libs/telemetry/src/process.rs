@@ -23,6 +23,8 @@ pub struct Process {
 
 impl Process {
     pub fn new(shutdown: Shutdown) -> Self {
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        return_large_blocks();
         Self { health: Health::default(), shutdown, tasks: JoinSet::new() }
     }
 
@@ -47,6 +49,19 @@ impl Process {
         }
         let _ = tokio::task::spawn_blocking(crate::trace::flush).await;
         if failed { Err(io::Error::other("a service ended unexpectedly")) } else { Ok(()) }
+    }
+}
+
+/// glibc learns to keep freed blocks as large as the largest that it has seen. After large events, a process would then hold
+/// several times what it uses. So large blocks are always mapped, and go back to the system when they are freed.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[allow(unsafe_code)]
+fn return_large_blocks() {
+    const LARGE: i32 = 1 << 20;
+    // SAFETY: `mallopt` takes two numbers, and locks the allocator itself.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, LARGE);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 * LARGE);
     }
 }
 

@@ -3,7 +3,7 @@
 //! The console trades its token for a cookie that scripts cannot read. The cookie is signed with the token itself,
 //! so every replica accepts it, and changing the token ends its sessions.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     Json,
@@ -125,10 +125,15 @@ impl FromRequestParts<Arc<Admin>> for Operator {
 
     async fn from_request_parts(parts: &mut Parts, admin: &Arc<Admin>) -> Result<Self> {
         let Viewer { key, .. } = Viewer::from_request_parts(parts, admin).await?;
-        if key.role == Role::Operator {
-            Ok(Self(key.name))
-        } else {
-            Err(Error::Forbidden("this needs the operator role"))
+        if key.role != Role::Operator {
+            return Err(Error::Forbidden("this needs the operator role"));
+        }
+        // Changes are dated by this process's clock, so with a wrong one it makes none. An inbox that is down is no reason
+        // to refuse one, such as the pause of an effect in another database.
+        let check = async { ledger::manifest::check_clock(&mut admin.inbox.begin().await?).await };
+        match tokio::time::timeout(Duration::from_secs(1), check).await {
+            Ok(Err(error @ ledger::Error::Clock(_))) => Err(error.into()),
+            _ => Ok(Self(key.name)),
         }
     }
 }

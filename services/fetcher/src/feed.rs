@@ -36,6 +36,7 @@ impl Feed {
         let (source, settings) = (&self.api.source, self.api.settings());
         let (key, has_schedule) = (&source.scope.source, settings.every.is_some());
         let mut tx = self.inbox.begin().await?;
+        ledger::manifest::check_clock(&mut tx).await?;
         let is_failing = fetches::is_failing(&mut tx, key, has_schedule).await?;
         metrics::gauge!("hooklatch_fetch_failing", "source" => source.name.clone()).set(f64::from(is_failing));
         let Some(mut fetch) = fetches::take(&mut tx, key, has_schedule).await? else {

@@ -63,6 +63,7 @@ impl Relay {
     /// There is no cursor, which would pass over a row whose transaction commits after a later one's.
     async fn step(&self) -> anyhow::Result<Duration> {
         let mut tx = self.ledger.begin().await?;
+        ledger::manifest::check_clock(&mut tx).await?;
         let take = tx.query_as::<(i64, String, String, Time)>(include_str!("../sql/outbox_take.sql"));
         let take = take.bind(BATCH).bind(PUBLISH_BYTES as i64);
         let mut rows = take.fetch_all(&mut *tx).await.map_err(ledger::Error::from)?;

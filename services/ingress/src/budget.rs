@@ -21,22 +21,8 @@ pub(crate) struct Share<'a> {
     size: usize,
 }
 
-/// glibc learns to keep freed blocks as large as the largest that it has seen. Half-read uploads would then hold several
-/// times the budget, so large blocks are always mapped, and go back to the system when they are freed.
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
-#[allow(unsafe_code)]
-fn return_large_blocks() {
-    // SAFETY: `mallopt` takes two numbers, and locks the allocator itself.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, LARGE as i32);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 * LARGE as i32);
-    }
-}
-
 impl Budget {
     pub fn new(total: usize) -> Self {
-        #[cfg(all(target_os = "linux", target_env = "gnu"))]
-        return_large_blocks();
         Self { total, used: AtomicUsize::new(0) }
     }
 

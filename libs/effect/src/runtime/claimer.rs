@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, HashMap},
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -23,7 +23,7 @@ use machine::{Command, Guard, Offer, Reception, Replay, Slice, Status};
 
 use super::{
     Runtime, recall,
-    suspects::{self, Lot, Suspects},
+    suspects::{self, Lot},
     transactional::{self, Apply},
 };
 use crate::planner::Plan;
@@ -33,6 +33,9 @@ const BUSY_BATCH: usize = 32;
 
 /// Handing a thread's other tasks over takes longer than planning so many small events.
 const QUICK_BATCH: usize = 32;
+
+/// A failure in haste costs a whole claim, and often a wait for a lock, so after one failure more are expected for so many claims.
+const EXPECT_FAILURES_FOR: u32 = 16;
 
 pub(super) struct Claimer {
     pub runtime: Arc<Runtime>,
@@ -44,9 +47,10 @@ pub(super) struct Claimer {
     /// A transactional effect is applied in the claim's own transaction, so an action that succeeds never enters `work`.
     pub in_claim: Option<Arc<dyn Apply>>,
     /// A claim is first made in haste: it assumes that every statement succeeds and that no unlikely key exists, and takes
-    /// the fewest round trips. If it fails it is made again with care, and so are the next while they meet failures.
+    /// the fewest round trips. If it fails it is made again with care.
     pub is_careful: AtomicBool,
-    pub suspects: Suspects,
+    /// So many further claims set failing statements apart, while they are still hasty about keys.
+    pub expects_failures: AtomicU32,
 }
 
 impl Claim for Claimer {
@@ -59,10 +63,13 @@ impl Claim for Claimer {
     }
 
     async fn claim(&self, ledger: &Ledger, batch: &Batch, manifest: &Manifest) -> Result<Self::Claimed, Error> {
-        let Some(lots) = self.suspects.lots(ledger, &batch.envelopes).await? else {
+        let suspects = &self.runtime.suspects;
+        let wary = if batch.envelopes.is_empty() { None } else { suspects.wary(ledger).await? };
+        let Some(_wary) = wary else {
             return self.claim_planned(ledger, batch, self.plan(&batch.envelopes, manifest, false)).await;
         };
-        let (process, no_positions) = (self.suspects.process, Batch::default());
+        let lots = suspects.lots(ledger, &batch.envelopes).await?;
+        let (process, no_positions) = (suspects.process, Batch::default());
         let (mut claimed, mut done) = (HashMap::new(), Vec::new());
         for (index, Lot { events, is_set_aside }) in lots.iter().enumerate() {
             let in_hand = ledger::column(events, suspects::identity);
@@ -127,13 +134,14 @@ impl Claimer {
     ) -> Result<HashMap<EventKey, Reception>, Error> {
         let is_careful = self.is_careful.load(Relaxed);
         let result = Box::pin(self.claim_with(ledger, batch, commands, is_careful)).await;
-        let has_failures = |slice: &Slice| self.in_claim.is_some() && !slice.changes().attempts.is_empty();
-        self.is_careful.store(result.as_ref().map_or(true, has_failures), Relaxed);
+        self.is_careful.store(result.is_err(), Relaxed);
         let slice = match result {
             // If haste was not the cause, the careful claim will fail too, and say why.
             Err(Error::Database(_)) if !is_careful => return Err(Error::Race),
             result => result?,
         };
+        let (has_failures, left) = (!slice.changes().attempts.is_empty(), self.expects_failures.load(Relaxed));
+        self.expects_failures.store(if has_failures { EXPECT_FAILURES_FOR } else { left.saturating_sub(1) }, Relaxed);
         self.runtime.report(&slice).await;
         let receipts = slice.changes().receipts.iter().filter(|_| telemetry::trace::is_on());
         Ok(receipts.map(|event| (*event, slice.receipts[event].outcome)).collect())
@@ -146,12 +154,12 @@ impl Claimer {
         commands: Vec<Command>,
         is_careful: bool,
     ) -> Result<Slice, Error> {
-        let applies_in_haste = self.in_claim.is_some() && !is_careful;
+        let applies_in_haste = self.in_claim.is_some() && !is_careful && self.expects_failures.load(Relaxed) == 0;
         let tx = ledger.begin_with(if applies_in_haste { transactional::LIMITS } else { "" }).await?;
         let caution = Caution { rules_hash: Some(self.rules_hash), is_hasty: !is_careful, ..Caution::default() };
         let mut turn = transact_with(tx, commands, &self.runtime.policy, Timestamp::now(), caution).await?;
         if let Some(effect) = &self.in_claim {
-            transactional::attempt_new(&self.runtime, &**effect, &mut turn, is_careful).await?;
+            transactional::attempt_new(&self.runtime, &**effect, &mut turn, !applies_in_haste).await?;
         }
         turn.record(batch);
         Ok(turn.commit().await?.1)

@@ -21,7 +21,7 @@ use envelope::{EffectKey, KeyBuilder};
 use futures_util::{FutureExt, future::BoxFuture};
 use jiff::Timestamp;
 use ledger::{
-    Error, Ledger,
+    Error, Ledger, Transaction,
     effect::{Answers, Trace, Turn, queue},
 };
 use machine::{Action, Answer, Command, Policy, Slice, Status};
@@ -59,6 +59,7 @@ pub(crate) struct Runtime {
     ledger: Ledger,
     policy: Policy,
     marks: Arc<consumer::Marks>,
+    suspects: suspects::Suspects,
     /// Wakes the worker.
     wake: Notify,
 }
@@ -83,7 +84,8 @@ pub(crate) fn start(
     }
     let (name, ledger) = (definition.name.name.clone(), consumer.ledger.clone());
     let marks = consumer.marks(&stream);
-    let runtime = Arc::new(Runtime { name, ledger, policy, marks: marks.clone(), wake: Notify::new() });
+    let suspects = suspects::Suspects::new(&ledger);
+    let runtime = Arc::new(Runtime { name, ledger, policy, marks: marks.clone(), suspects, wake: Notify::new() });
 
     let mut apis = HashMap::new();
     for source in &definition.readable {
@@ -128,7 +130,7 @@ pub(crate) fn start(
         rules_hash,
         in_claim,
         is_careful: false.into(),
-        suspects: suspects::Suspects::new(),
+        expects_failures: 0.into(),
     };
     // An API must keep its traffic while the broker is down, or while the rules are being changed.
     consumer.start(claimer, (stream, marks), api.is_none(), process);
@@ -175,6 +177,17 @@ impl Runtime {
     ) -> Result<Taken<'_>, Error> {
         let mut tx = self.ledger.begin().await?;
         let keys = queue::due(&mut tx, status, limit, Timestamp::now()).await?;
+        self.take_keys(tx, status, keys, command).await
+    }
+
+    /// The same for actions that `tx` has found due, and locked.
+    async fn take_keys(
+        &self,
+        mut tx: Transaction,
+        status: Status,
+        keys: Vec<EffectKey>,
+        command: impl Fn(EffectKey) -> Command,
+    ) -> Result<Taken<'_>, Error> {
         if keys.is_empty() {
             let next = queue::next_due(&mut tx, status).await?;
             let wait = next.map(|due| due.duration_since(Timestamp::now()).try_into().unwrap_or_default());

@@ -14,13 +14,13 @@ use futures_util::FutureExt;
 use jiff::Timestamp;
 use ledger::{
     Error, Ledger, Transaction,
-    effect::{Answers, Turn},
+    effect::{Answers, Turn, crashes, queue},
 };
-use machine::{Command, Outcome, Status};
+use machine::{Answer, Command, Outcome, Status};
 use sqlx::{AssertSqlSafe, Connection, Executor};
 use telemetry::{Condition, Process, Shutdown, trace::Traced};
 
-use super::{POLL, Runtime, Taken};
+use super::{POLL, Runtime, Taken, suspects};
 use crate::{Counts, Erasure, Import, Transactional, attempt::Raw};
 
 /// A locked row or a slow statement must not stall the batch. A deferred constraint must fail here, not at commit.
@@ -146,8 +146,8 @@ fn record(turn: &mut Turn, lease: LeaseId, attempts: Vec<Raw>, outcomes: Vec<Out
     }
 }
 
-/// Unless failures are expected, it first tries all at once. Then it has the effect set the failures apart, and if that
-/// cannot, tries them one by one for as long as there is time.
+/// If failures are expected, it first has the effect set them apart. Otherwise, or if that declines, it tries all at once, then
+/// apart, and at last one by one for as long as there is time.
 async fn apply_with_care(
     effect: &dyn Apply,
     tx: &mut Transaction,
@@ -160,7 +160,7 @@ async fn apply_with_care(
     let mut outcomes = apply_under_savepoint(effect, tx, attempts).await?;
     if are_done(&outcomes) || attempts.len() == 1 {
         return Ok(outcomes);
-    } else if !expects_failures && let Some(outcomes) = apply_apart(effect, tx, attempts).await? {
+    } else if let Some(outcomes) = apply_apart(effect, tx, attempts).await? {
         return Ok(outcomes);
     }
     outcomes.clear();
@@ -237,11 +237,42 @@ pub(super) async fn work(runtime: Arc<Runtime>, effect: Arc<dyn Apply>, conditio
 
 /// Gives how long to wait before looking again. Slow actions lower `limit`, or most time would go on batches that fail.
 async fn work_once(runtime: &Runtime, effect: &dyn Apply, limit: &mut usize) -> Result<Duration, Error> {
-    let lease = Key::new_v4().into();
-    let (mut turn, keys) = match runtime.take(Status::Pending, *limit, |key| Command::Lease(key, lease)).await? {
-        Taken::Nothing { wait } => return Ok(wait),
-        Taken::Some(turn, keys) => (turn, keys),
+    let wary = runtime.suspects.wary(&runtime.ledger).await?;
+    let mut tx = runtime.ledger.begin().await?;
+    let mut keys = queue::due(&mut tx, Status::Pending, *limit, Timestamp::now()).await?;
+    if wary.is_none() || keys.is_empty() {
+        return attempt_due(runtime, effect, (tx, keys), false, limit).await;
+    }
+    let attempt = async {
+        let is_set_aside = runtime.suspects.take_in_hand(&mut keys).await?;
+        crashes::clear(&mut tx, &ledger::column(&keys, |key| **key)).await?;
+        attempt_due(runtime, effect, (tx, keys), is_set_aside, limit).await
     };
+    let wait = Box::pin(attempt).await;
+    if !matches!(wait, Ok(Duration::ZERO)) {
+        runtime.suspects.let_go().await;
+    }
+    wait
+}
+
+/// Attempts the actions that the transaction has locked, and commits. Those that are set aside fail without being read.
+async fn attempt_due(
+    runtime: &Runtime,
+    effect: &dyn Apply,
+    (tx, keys): (Transaction, Vec<EffectKey>),
+    is_set_aside: bool,
+    limit: &mut usize,
+) -> Result<Duration, Error> {
+    let lease = Key::new_v4().into();
+    let (mut turn, mut keys) =
+        match runtime.take_keys(tx, Status::Pending, keys, |key| Command::Lease(key, lease)).await? {
+            Taken::Nothing { wait } => return Ok(wait),
+            Taken::Some(turn, keys) => (turn, keys),
+        };
+    if is_set_aside && let (Some(key), [Ok(Answer::Leased(_))]) = (keys.pop(), &turn.answers[..]) {
+        let outcome = Outcome::Rejected(suspects::RETRY_REASON.into());
+        let _ = turn.step(Command::Report(key, lease, outcome), Timestamp::now());
+    }
     let answers: Answers = std::mem::take(&mut turn.answers);
     let attempts = runtime.attempts(&mut turn, &keys, answers, |_| None).await?;
     if !attempts.is_empty() {

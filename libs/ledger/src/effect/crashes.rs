@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use envelope::Key;
 
-use crate::{Error, Ledger};
+use crate::{Error, Ledger, Transaction};
 
 /// Notes that the process has started, and gives how many have in the last half hour.
 pub async fn start(ledger: &Ledger, process: Key) -> Result<i64, Error> {
@@ -26,6 +26,12 @@ pub async fn deaths(ledger: &Ledger, process: Key, deliveries: &[Key]) -> Result
         "select delivery, count(*) from {schema}.in_hand where delivery = any ($1) and process <> $2 group by 1",
     );
     Ok(query.bind(deliveries).bind(process).fetch_all(&mut *tx).await?.into_iter().collect())
+}
+
+/// Notes that these actions have been attempted, in the transaction that has attempted them. They are noted like deliveries.
+pub async fn clear(tx: &mut Transaction, actions: &[Key]) -> Result<(), Error> {
+    tx.query("delete from {schema}.in_hand where delivery = any ($1)").bind(actions).execute(&mut **tx).await?;
+    Ok(())
 }
 
 /// Notes that the deliveries in `done` have been claimed, and that the process now has only those in `next` in hand.

@@ -16,6 +16,10 @@ use crate::{Error, Settings, Stream};
 /// Each process of a consumer needs one to read from.
 const DEFAULT_PARTITIONS: u32 = 6;
 
+const UNCLEAN: &str = "unclean.leader.election.enable";
+
+const FEW_REPLICAS: &str = "there are fewer than 3 replicas, and Kafka does not sync its disk; give it 3";
+
 struct Admin<'a> {
     kafka: &'a Kafka,
     client: AdminClient<Context>,
@@ -40,16 +44,15 @@ pub(super) async fn check(kafka: &Kafka) -> Result<Limits, Error> {
     let (brokers, replicas) = shape(kafka).await?;
     let in_sync: usize = value(&config, "min.insync.replicas").parse().unwrap_or(1);
     let risks = [
-        (replicas < 3 && brokers >= 3, "it has fewer than 3 replicas, and Kafka does not sync its disk; give it 3"),
+        (replicas < 3 && brokers >= 3, FEW_REPLICAS),
         (replicas >= 2 && in_sync < 2, "one broker alone may hold an acknowledged event; set `min.insync.replicas=2`"),
         (
-            value(&config, "unclean.leader.election.enable") == "true",
+            value(&config, UNCLEAN) == "true",
             "a replica that lags can become its leader; set `unclean.leader.election.enable=false`",
         ),
     ];
-    let risk = |(_, risk)| format!("in the topic {}, {risk}, or `stream.accept_loss = true`", kafka.topic());
     Ok(Limits {
-        risks: risks.into_iter().filter(|(applies, _)| *applies).map(risk).collect(),
+        risks: risks.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| risk(kafka, text)).collect(),
         max_envelope: value(&config, "max.message.bytes")
             .parse()
             .unwrap_or(1 << 20)
@@ -59,13 +62,23 @@ pub(super) async fn check(kafka: &Kafka) -> Result<Limits, Error> {
     })
 }
 
+/// The risks that a topic would have if `provision` made it now, as far as they can be known before.
+pub(super) async fn risks_of_new_topic(kafka: &Kafka) -> Result<Vec<String>, Error> {
+    let is_few = kafka.0.settings.replicas.is_some_and(|replicas| replicas < 3) && shape(kafka).await?.0 >= 3;
+    Ok(Vec::from_iter(is_few.then(|| risk(kafka, FEW_REPLICAS))))
+}
+
+fn risk(kafka: &Kafka, text: &str) -> String {
+    format!("in the topic {}, {text}, or `stream.accept_loss = true`", kafka.topic())
+}
+
 pub(super) async fn provision(kafka: &Kafka) -> Result<Vec<String>, Error> {
     let admin = Admin::new(kafka, Duration::from_secs(30)).await?;
-    match kafka.describe().await {
-        Ok((_, partitions)) => admin.update(partitions as u32).await?,
-        Err(Error::Missing(_)) => admin.create().await?,
+    let took_default = match kafka.describe().await {
+        Ok((_, partitions)) => admin.update(partitions as u32).await.map(|()| false)?,
+        Err(Error::Missing(_)) => !admin.create().await?.contains_key(UNCLEAN),
         Err(error) => return Err(error),
-    }
+    };
     // The brokers hear of a new topic a moment after the controller has made it.
     let mut delays = telemetry::reconnect_delays().take(20);
     let extent = loop {
@@ -76,6 +89,11 @@ pub(super) async fn provision(kafka: &Kafka) -> Result<Vec<String>, Error> {
     };
 
     let (config, (_, replicas)) = (admin.config().await?, shape(kafka).await?);
+    if took_default && value(&config, UNCLEAN) == "true" && !kafka.0.settings.accepts_loss {
+        let text = "a replica that lags can become its leader, and the cluster forbids changing that; \
+            have its operator set `unclean.leader.election.enable=false`";
+        return Err(Error::Unfit(format!("the broker can lose events: {}", risk(kafka, text))));
+    }
     let number = |name| value(&config, name).parse::<i64>().unwrap_or_default();
     let summary = format!(
         "topic {}: {} partitions, {replicas} replica(s), {} hours",
@@ -155,29 +173,30 @@ impl<'a> Admin<'a> {
         }
     }
 
-    async fn create(&self) -> Result<(), Error> {
+    /// Gives the properties with which the topic was made.
+    async fn create(&self) -> Result<BTreeMap<String, String>, Error> {
         let settings = &self.kafka.0.settings;
         let partitions = settings.partitions.unwrap_or(DEFAULT_PARTITIONS);
         let replicas = settings.replicas.map_or(shape(self.kafka).await?.0.min(3), |replicas| replicas as usize);
         let defaults = [
             ("cleanup.policy", "delete".to_owned()),
-            ("unclean.leader.election.enable", "false".to_owned()),
             ("min.insync.replicas", replicas.min(2).to_string()),
-            ("max.message.bytes", MAX_RECORD.to_string()),
             ("retention.ms", Settings::DEFAULT_RETENTION.as_millis().to_string()),
             ("retention.bytes", "-1".to_owned()),
         ];
         let mut config = BTreeMap::from(defaults.map(|(name, value)| (name.to_owned(), value)));
         config.extend(wanted(settings, partitions));
 
-        // A managed cluster may forbid a setting, or have a lower ceiling for it. What it allows is checked afterwards.
-        let mut fallbacks = [
-            ("unclean.leader.election.enable", None),
-            ("max.message.bytes", Some(8 << 20)),
-            ("max.message.bytes", None),
-        ]
-        .into_iter();
+        // A managed cluster may forbid a setting, or have a lower ceiling for it: Confluent Cloud does both. Its refusal
+        // does not say which, so each choice is tried, the best first. What it allows is checked afterwards.
+        let sizes = [Some(MAX_RECORD), Some(8 << 20), None];
+        let mut choices = Vec::from_iter(sizes.into_iter().flat_map(|size| [(size, true), (size, false)]));
         loop {
+            let ((size, sets_unclean), mut config) = (choices.remove(0), config.clone());
+            config.extend(size.map(|size| ("max.message.bytes".to_owned(), size.to_string())));
+            config.extend(sets_unclean.then(|| (UNCLEAN.to_owned(), "false".to_owned())));
+            // Otherwise records have their publisher's time, and a wrong clock there would decide when they expire.
+            config.extend((!choices.is_empty()).then(|| ("message.timestamp.type".into(), "LogAppendTime".into())));
             let topic = NewTopic::new(self.kafka.topic(), partitions as i32, TopicReplication::Fixed(replicas as i32));
             let topic = config.iter().fold(topic, |topic, (name, value)| topic.set(name, value));
             let answers = self.client.create_topics([&topic], &self.options).await;
@@ -185,11 +204,9 @@ impl<'a> Admin<'a> {
                 answers.as_deref(),
                 Ok([Err((_, RDKafkaErrorCode::PolicyViolation | RDKafkaErrorCode::InvalidConfig))])
             );
-            match fallbacks.next().filter(|_| is_forbidden) {
-                Some((name, Some(value))) => config.insert(name.to_owned(), value.to_string()),
-                Some((name, None)) => config.remove(name),
-                None => return self.single(answers, |(_, code)| code).map(drop),
-            };
+            if !is_forbidden || choices.is_empty() {
+                return self.single(answers, |(_, code)| code).map(|_| config);
+            }
         }
     }
 

@@ -16,7 +16,11 @@ use rdkafka::{
     producer::FutureProducer,
 };
 
-use super::{MAX_RECORD, oauth::Tokens, offsets::Resumer};
+use super::{
+    MAX_RECORD,
+    oauth::{self, Tokens},
+    offsets::Resumer,
+};
 use crate::{Error, Settings, security::Access};
 
 /// The promises rest on these, so `stream.kafka` may not change them.
@@ -120,7 +124,9 @@ impl Clients {
             .set("reconnect.backoff.max.ms", "1000")
             .set("socket.keepalive.enable", "true")
             .set("enable.metrics.push", "false");
-        let transport = if access.tls.is_some() { "ssl" } else { "plaintext" };
+        // MSK offers IAM only with TLS.
+        let is_msk = matches!(settings.oauth, Some(oauth::Settings::MskIam(_)));
+        let transport = if access.tls.is_some() || is_msk { "ssl" } else { "plaintext" };
         common.set(
             "security.protocol",
             format!("{}{transport}", if access.login.is_some() || settings.oauth.is_some() { "sasl_" } else { "" }),
@@ -239,9 +245,11 @@ impl Clients {
                     "Kafka's ACLs do not allow this ({text}); see docs/streams.md for those that are needed"
                 ))
             }
-            (_, Some((_, Authentication, reason))) => Error::Unfit(format!(
-                "Kafka refused the credentials: the user, password or `stream.sasl` is wrong ({reason})"
-            )),
+            (_, Some((_, Authentication, reason))) => {
+                let advice =
+                    self.tokens.as_ref().map_or("the user, password or `stream.sasl` is wrong", Tokens::advice);
+                Error::Unfit(format!("Kafka refused the credentials: {advice} ({reason})"))
+            }
             (_, Some((_, _, reason))) => Error::Unavailable(format!("{text}; last from the connection: {reason}")),
             _ => Error::Unavailable(text.to_owned()),
         }

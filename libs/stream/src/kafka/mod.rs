@@ -4,6 +4,7 @@ mod admin;
 mod client;
 mod describe;
 mod group;
+mod msk;
 pub(crate) mod oauth;
 mod observer;
 mod offsets;
@@ -173,9 +174,9 @@ impl Stream for Kafka {
 
     async fn risks(&self) -> Result<Vec<String>, Error> {
         match self.describe().await {
-            Ok((topic_id, _)) if !self.0.settings.accepts_loss => Ok(self.limits(&topic_id).await?.risks),
-            // `provision` makes a topic that has none.
-            Ok(_) | Err(Error::Missing(_)) => Ok(Vec::new()),
+            Ok(_) | Err(Error::Missing(_)) if self.0.settings.accepts_loss => Ok(Vec::new()),
+            Ok((topic_id, _)) => Ok(self.limits(&topic_id).await?.risks),
+            Err(Error::Missing(_)) => admin::risks_of_new_topic(self).await,
             Err(error) => Err(error),
         }
     }

@@ -172,7 +172,7 @@ impl Stream for Nats {
         let stream = self.stream().await?;
         let extent = self.extent(stream.cached_info()).await?;
         let client = self.connection().await?.client.clone();
-        Ok(Box::new(pull::Pull::start(client, &self.consumer(&stream, &self.durable(consumer)).await?, extent).await?))
+        Ok(Box::new(pull::Pull::start(client, self.consumer(&stream, &self.durable(consumer)).await?, extent).await?))
     }
 
     async fn backlog(&self, consumer: &str) -> Result<Backlog, Error> {

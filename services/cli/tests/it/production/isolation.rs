@@ -109,8 +109,11 @@ async fn the_rate_holds_across_replicas() {
 async fn case_76_a_locked_or_missing_row_costs_its_batch_no_further_round_trips() {
     let rig = Rig::unconfigured().await;
     rig.sql("create table accounts as select 'a' || n as id, 0 as count from generate_series(2, 99) n").await;
+    // A sequence is not rolled back, so it counts how often the locked row is tried.
+    rig.sql("create sequence tries").await;
     let effect = "[effects.count]\nkind = 'sql'\nretry_delay = '1h'\n[[effects.count.rules]]\nname = 'all'\nsource = 'billing'\n\
-        types = ['*']\nstatement = 'update public.accounts set count = count + 1 where id = $1'\nparams = ['event.object_id']";
+        types = ['*']\nstatement = \"update public.accounts set count = count + 1 + case id when 'a2' then 0 * nextval('public.tries') else 0 end \
+        where id = $1\"\nparams = ['event.object_id']";
     rig.migrate(&[&admin(), BILLING, effect]).await;
     let ingress = rig.serve("ingress").await;
     stream::iter(0..2000)
@@ -126,9 +129,38 @@ async fn case_76_a_locked_or_missing_row_costs_its_batch_no_further_round_trips(
     rig.await_sql(states, &["done|1|1940", "pending|1|60"]).await;
     let longest = rig.postgres.logged_transactions().iter().map(Vec::len).max();
     assert!(longest <= Some(12), "{longest:?}");
+    assert_eq!(rig.sql("select last_value < 20 from tries").await, ["t"], "each of its 20 events waited for the lock");
 
     drop(locker);
     rig.sql("insert into accounts values ('a0', 0), ('a1', 0)").await;
     rig.succeed("resolve retry --state pending --yes").await;
     rig.await_sql("select count, count(*) from accounts group by 1", &["20|100"]).await;
+}
+
+#[tokio::test]
+async fn case_76_two_effects_that_write_the_same_rows_in_opposite_orders_each_write_them_once() {
+    let rig = Rig::unconfigured().await;
+    rig.sql("create table accounts as select generate_series(0, 99) as id, 0 as up, 0 as down").await;
+    let effect = |name: &str, row: &str| {
+        format!(
+            "[effects.{name}]\nkind = 'sql'\nretry_delay = '50ms'\n[[effects.{name}.rules]]\nname = 'all'\nsource = 'billing'\n\
+             types = ['*']\nstatement = 'update public.accounts set {name} = {name} + 1 where id = {row}'\n\
+             params = ['body.data.object.row']"
+        )
+    };
+    rig.migrate(&[BILLING, &effect("up", "$1"), &effect("down", "99 - $1")]).await;
+    let ingress = rig.serve("ingress").await;
+    let of_row = |number: u32| event(&format!("evt_{number}"), "x", now(), json!({ "row": number % 100 }));
+    stream::iter(0..1000).for_each_concurrent(20, |number| ingress.deliver(of_row(number))).await;
+
+    // Both effects are kept from the table until both are at work.
+    let mut locker = rig.connect().await;
+    sqlx::raw_sql("begin; lock table accounts").execute(&mut locker).await.unwrap();
+    let _effects = tokio::join!(rig.serve("effect up"), rig.serve("effect down"));
+    for name in ["up", "down"] {
+        rig.await_sql(&format!("select count(*) > 0 from @{name}.attempts"), &["t"]).await;
+    }
+    drop(locker);
+    rig.settle(&["up", "down"]).await;
+    assert_eq!(rig.sql("select up, down, count(*) from accounts group by 1, 2").await, ["10|10|100"]);
 }

@@ -1,6 +1,6 @@
 //! The stream's space, memory, clocks, and settings that cannot work.
 
-use std::fs;
+use std::{fs, process::Command};
 
 use serde_json::json;
 use testkit::{StandIn, local::Nats, tools, until};
@@ -36,6 +36,14 @@ async fn case_72_a_replay_leaves_ingress_its_space() {
 /// The chart's default limit, in MiB.
 const MEMORY_LIMIT: u64 = 512;
 
+/// A memory cgroup needs privileges. This limit needs none, and it counts all that the process has allocated, used or not.
+async fn within_the_memory_limit(rig: &Rig, what: &str) -> Service {
+    let (service, mut limit) = (rig.serve(what).await, Command::new("prlimit"));
+    limit.args([format!("--pid={}", service.daemon.id().unwrap()), format!("--data={}", MEMORY_LIMIT << 20)]);
+    assert_eq!(run(limit).await, (true, String::new()));
+    service
+}
+
 fn peak_memory(service: &Service) -> u64 {
     let status = fs::read_to_string(format!("/proc/{}/status", service.daemon.id().unwrap())).unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
@@ -58,7 +66,7 @@ async fn case_73_large_events_finish_within_the_charts_memory_limit() {
     rig.migrate(&[&admin(), BILLING, store, &app]).await;
     let mut services = Vec::new();
     for name in ["ingress", "inbox", "admin", "effect store", "effect app"] {
-        services.push((name, rig.serve(name).await));
+        services.push((name, within_the_memory_limit(&rig, name).await));
     }
     let deliver = async |event: serde_json::Value| {
         let body = event.to_string();
@@ -100,29 +108,82 @@ async fn case_73_large_events_finish_within_the_charts_memory_limit() {
     assert!(peaks.iter().all(|(_, peak)| *peak < MEMORY_LIMIT), "{peaks:?}");
 }
 
+const YEAR: i64 = 365 * 86_400;
+
+/// Starts `hooklatch serve WHAT` with a clock that is so many seconds ahead.
+async fn with_wrong_clock(rig: &Rig, what: &str, seconds: i64) -> Service {
+    let library = rig.folder.path().join(format!("clock{seconds}.so"));
+    if !library.exists() {
+        let mut compile = Command::new("cc");
+        compile.args(["-shared", "-fPIC", &format!("-DSHIFT={seconds}"), "-o"]).arg(&library);
+        compile.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/wrong_clock.c"));
+        assert_eq!(run(compile).await, (true, String::new()));
+    }
+    let mut command = rig.command(&format!("serve {what}"));
+    command.env("LD_PRELOAD", library);
+    Service::spawn(command, rig.folder.path()).await
+}
+
 #[tokio::test]
 async fn case_77_a_process_whose_clock_is_a_year_ahead_stops_and_says_so() {
-    let rig = Rig::new(&[BILLING, MAIL]).await;
+    let polled = StandIn::accepting().await;
+    let sources = format!(
+        "{BILLING}api.url = '{}'\napi.key = 'sk_test'\n[sources.shop]\nprovider = 'app'\nsecrets = ['app-token']\noutbox = {{}}",
+        polled.url
+    );
+    let rig = Rig::new(&[&admin(), &sources, MAIL]).await;
     let all = rig.serve("all").await;
     rig.in_turn(&all, "mail", &[&invoice_paid("evt_1", "in_1")]).await;
+    rig.settle(&["inbox"]).await;
     all.stop().await;
 
-    // For this role alone, PostgreSQL's clock is a year behind.
-    rig.sql(
-        "create schema late; create function late.clock_timestamp() returns timestamptz return now() - interval '1 year';
-         create role ahead superuser login password 'ahead'; alter role ahead set search_path = late, pg_catalog",
-    )
-    .await;
-    let (ingress, mut command) = (rig.serve("ingress").await, rig.command("serve effect mail"));
-    command.env("DATABASE_URL", format!("postgres://ahead:ahead@127.0.0.1:{}/postgres", rig.postgres.port));
+    let ingress = rig.serve("ingress").await;
     ingress.deliver(invoice_paid("evt_2", "in_2")).await;
-    let ahead = Service::spawn(command, rig.folder.path()).await;
-    assert_eq!(ahead.reports("claims: stopped: this machine's clock is 31").await, 503);
-    assert_eq!(rig.sql("select event_id from @mail.receipts").await, ["evt_1"]);
+    rig.sql("select hooklatch_outbox_shop.publish('order.paid', '{}')").await;
+    let mut ahead = Vec::new();
+    for (what, tasks) in [("effect mail", &["claims"][..]), ("inbox", &["claims"]), ("fetcher", &["fetches", "outbox"])]
+    {
+        let service = with_wrong_clock(&rig, what, YEAR).await;
+        for task in tasks {
+            assert_eq!(service.reports(&format!("{task}: stopped: this machine's clock is 31")).await, 503);
+        }
+        ahead.push(service);
+    }
+    let admin = with_wrong_clock(&rig, "admin", YEAR).await;
+    admin.ready().await;
+    assert_contains(&rig.fail("pause mail").await, &["this machine's clock is 31"]);
+    for ledger in ["mail.receipts", "inbox.events"] {
+        assert_eq!(rig.sql(&format!("select event_id from @{ledger}")).await, ["evt_1"]);
+    }
+    assert_eq!(rig.sql("select count(*) from hooklatch_outbox_shop.outbox").await, ["1"]);
 
+    drop((ahead, admin));
     let _mail = rig.serve("effect mail").await;
+    ingress.deliver(invoice_paid("evt_1", "in_1")).await;
     rig.settle(&["mail"]).await;
     assert_eq!(rig.subjects().await, ["Receipt in_1", "Receipt in_2"]);
+}
+
+#[tokio::test]
+async fn case_77_deliveries_through_an_ingress_with_a_wrong_clock_get_the_right_time() {
+    let rig = Rig::new(&[BILLING, MAIL]).await;
+    let all = rig.serve("all").await;
+    for (name, seconds) in [("ahead", YEAR), ("behind", -YEAR)] {
+        let ingress = with_wrong_clock(&rig, "ingress", seconds).await;
+        ingress.ready().await;
+        let body = invoice_paid(name, name).to_string();
+        assert_eq!(answer(ingress.signed("billing", &body)).await.0, 401);
+        // Signed for the wrong clock, it stands for a delivery whose signature has no time.
+        let signature = signature(SECRET, now() + seconds, body.as_bytes());
+        let request = ingress.request("billing").header("stripe-signature", signature).body(body.clone());
+        assert_eq!(answer(request).await.0, 200);
+        all.deliver(body).await;
+    }
+    rig.settle(&["inbox", "mail"]).await;
+    assert_eq!(rig.subjects().await, ["Receipt ahead", "Receipt behind"]);
+    let times = "select count(*) from @inbox.deliveries where received_at between now() - interval '1 hour' and now()";
+    assert_eq!(rig.sql(times).await, ["4"]);
+    assert_contains(&all.daemon.log(), &["set the clock of ingress"]);
 }
 
 #[tokio::test]
@@ -203,6 +264,24 @@ async fn a_nats_that_does_not_sync_is_refused_at_first_and_fails_the_status_late
     assert_contains(&rig.fail("status --check").await, &["The broker can lose events", "sync_interval: always"]);
 }
 
+/// Runs the effect `orders` until `finished` counts three. Whenever a process gets to the statement that sleeps, it is killed,
+/// as it would be for its memory.
+async fn kill_whenever_it_sleeps(rig: &Rig, finished: &str) -> Service {
+    let sleeping = "from pg_stat_activity where wait_event = 'PgSleep'";
+    let look = format!("select exists (select {sleeping}), ({finished})");
+    for _ in 0..6 {
+        // It is not ready before its first retry has ended.
+        let process = Service::spawn(rig.command("serve effect orders"), rig.folder.path()).await;
+        if until(async || rig.sql(&look).await.remove(0), |seen| seen.starts_with('t') || seen == "f|3").await == "f|3"
+        {
+            return process;
+        }
+        process.kill();
+        rig.sql(&format!("select pg_terminate_backend(pid, 10000) {sleeping}")).await;
+    }
+    panic!("six processes have died, and nothing was set aside");
+}
+
 #[tokio::test]
 async fn an_event_that_kills_its_process_is_set_aside_and_the_rest_go_on() {
     let rig = Rig::unconfigured().await;
@@ -215,20 +294,58 @@ async fn an_event_that_kills_its_process_is_set_aside_and_the_rest_go_on() {
         ingress.deliver(event(id, "x", 1, json!({}))).await;
     }
 
-    // Whenever a process gets to that event, it is killed, as it would be for its memory.
-    let (sleeping, mut deaths) = ("from pg_stat_activity where wait_event = 'PgSleep'", 0);
-    let look = format!("select exists (select {sleeping}), (select count(*) from @orders.receipts)");
-    let _survivor = loop {
-        let process = rig.serve("effect orders").await;
-        if until(async || rig.sql(&look).await.remove(0), |seen| seen.starts_with('t') || seen == "f|3").await == "f|3"
-        {
-            break process;
-        }
-        process.kill();
-        rig.sql(&format!("select pg_terminate_backend(pid, 10000) {sleeping}")).await;
-        deaths += 1;
-        assert!(deaths <= 5);
-    };
+    let _survivor = kill_whenever_it_sleeps(&rig, "select count(*) from @orders.receipts").await;
     assert_eq!(rig.sql("select id from orders order by 1").await, ["after", "before"]);
     assert_contains(&rig.states("orders").await[2], &["fatal|dead|", "died three times"]);
+}
+
+#[tokio::test]
+async fn a_retry_that_kills_its_process_is_set_aside_and_the_rest_go_on() {
+    let rig = Rig::unconfigured().await;
+    rig.sql("create table orders (id text); create table switch ()").await;
+    let effect = "[effects.orders]\nkind = 'sql'\nretry_delay = '1h'\n[[effects.orders.rules]]\nname = 'all'\nsource = 'billing'\n\
+        types = ['*']\nparams = ['event.id']\nstatement = \"insert into public.orders select $1::text from public.switch \
+        where (select true from pg_sleep(case when $1 = 'fatal' and switch is not null then 4 else 0 end))\"";
+    rig.migrate(&[&admin(), BILLING, effect]).await;
+    let (ingress, _admin, first) =
+        (rig.serve("ingress").await, rig.serve("admin").await, rig.serve("effect orders").await);
+    for id in ["before", "fatal", "after"] {
+        ingress.deliver(event(id, "x", 1, json!({}))).await;
+    }
+    // While `switch` is empty, each attempt changes no row.
+    rig.await_sql("select count(*) from @orders.actions where state = 'pending' and attempts = 1", &["3"]).await;
+    first.stop().await;
+    rig.sql("insert into switch default values").await;
+    rig.succeed("resolve retry --state pending --yes").await;
+
+    let _survivor =
+        kill_whenever_it_sleeps(&rig, "select count(*) from @orders.actions where state <> 'pending'").await;
+    assert_eq!(rig.sql("select id from orders order by 1").await, ["after", "before"]);
+    assert_contains(&rig.states("orders").await[2], &["fatal|dead|", "died three times while it attempted"]);
+    assert_eq!(rig.sql("select count(*) from @orders.in_hand").await, ["0"]);
+}
+
+#[tokio::test]
+async fn a_remote_action_is_given_up_when_eight_workers_have_died_in_its_attempts() {
+    let receiver = StandIn::start(async |request: testkit::Request| {
+        if request.body.contains("fatal") {
+            std::future::pending::<()>().await;
+        }
+    })
+    .await;
+    let effect = forward(&receiver.url, "deduplicates = true").replace("'2s'", "'1s'").replace("50ms", "1ms");
+    let rig = Rig::new(&[BILLING, &effect]).await;
+    let (ingress, mut process) = (rig.serve("ingress").await, rig.serve("effect app").await);
+    ingress.deliver(event("fatal", "x", 1, json!({}))).await;
+    rig.await_sql("select state from @app.actions", &["running"]).await;
+    for calls in 1..=8 {
+        receiver.wait_for(calls).await;
+        process.kill();
+        process = rig.serve("effect app").await;
+    }
+    // It is not dead, as any of those calls may have had its effect.
+    rig.await_sql("select state, attempts from @app.actions", &["unknown|8"]).await;
+    ingress.deliver(event("next", "x", 1, json!({}))).await;
+    rig.await_sql("select count(*) from @app.actions where state = 'done'", &["1"]).await;
+    assert_eq!(receiver.requests().len(), 9);
 }

@@ -3,4 +3,5 @@
 mod changes;
 mod isolation;
 mod limits;
+mod pooler;
 mod restores;

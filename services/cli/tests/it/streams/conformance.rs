@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, path::Path, sync::Arc};
 
 use config::Document;
 use envelope::{Batch, Envelope, Key, Message};
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::join_all};
 use stream::{Error, Outgoing, Publisher, Stream, Subscription};
 use tempfile::TempDir;
 use testkit::{eventually, until};
@@ -157,4 +157,29 @@ async fn the_stated_limit_is_true() {
 
     until(async || publisher.publish(vec![sized(3, limit)]).await, Result::is_ok).await.unwrap();
     assert_eq!(read(&mut *subject.stream.subscribe("one").await.unwrap(), 1).await, [3]);
+}
+
+#[tokio::test]
+#[ignore = "its consumer is slow for a minute, so `make test-all` runs it"]
+async fn large_messages_do_not_pile_up_in_a_slow_consumer() {
+    let folder = tempfile::tempdir().unwrap();
+    let broker = Broker::nats(folder.path(), "").await;
+    // With no takeover, a message that was handed out is in the consumer's memory, unless that has given it back.
+    let settings = format!("stream.url = '{}'\n{}", broker.url, broker.settings().replace("'3s'", "'10m'"));
+    let document = Document::parse(Path::new("test"), &settings).unwrap();
+    let stream = stream::open(&stream::Settings::read(&document.root(), "test")).unwrap();
+    stream.provision(&["one".into()]).await.unwrap();
+    for number in 0..150 {
+        stream.publish(vec![outgoing(number, 1 << 20)]).await.unwrap();
+    }
+
+    let mut subscription = stream.subscribe("one").await.unwrap();
+    for _ in 0..4 {
+        subscription.next().await.unwrap();
+        subscription.acknowledge().await;
+        tokio::time::sleep(std::time::Duration::from_secs(16)).await;
+    }
+    let on_server = broker.jetstream().await.get_stream(&broker.stream).await.unwrap();
+    let handed_out = on_server.consumers().next().await.unwrap().unwrap().num_ack_pending;
+    assert!(handed_out <= 100, "{handed_out} MiB");
 }

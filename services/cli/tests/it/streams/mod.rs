@@ -3,6 +3,7 @@
 mod conformance;
 mod failures;
 mod losses;
+mod managed;
 mod offsets;
 mod permissions;
 mod rebalance;

@@ -19,7 +19,7 @@ const TLS: &str =
     "stream.tls = { ca_file = 'broker/ca.pem', cert_file = 'broker/client.pem', key_file = 'broker/client.pem' }";
 
 /// Writes `ca.pem`, and `server.pem` and `client.pem` with their keys.
-fn issue_certificates(folder: &Path) {
+pub fn issue_certificates(folder: &Path) {
     fs::create_dir_all(folder).unwrap();
     let parameters = |name: &str| {
         let mut parameters = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();

@@ -1,0 +1,76 @@
+//! The result of one run, or the sum of several.
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use comfy_table::{Table, presets::ASCII_MARKDOWN};
+use hooklatch_proof::{Harm, Verdict};
+
+use crate::faults::Kind;
+
+#[derive(Default)]
+pub struct Report {
+    /// Those that were answered 200, and the attempts that were not.
+    pub deliveries: u64,
+    pub refusals: u64,
+    /// By kind, the faults that struck.
+    pub faults: BTreeMap<String, usize>,
+    /// The tries that did not strike, and were repeated.
+    pub misses: usize,
+    pub time: Duration,
+    /// By destination.
+    pub verdicts: BTreeMap<&'static str, Verdict>,
+}
+
+impl Report {
+    pub fn count(&mut self, kind: Kind) {
+        let name = format!("{kind:?}");
+        *self.faults.entry(name.split('(').next().unwrap_or_default().to_owned()).or_default() += 1;
+    }
+
+    pub fn add(&mut self, run: Self) {
+        self.deliveries += run.deliveries;
+        self.refusals += run.refusals;
+        self.misses += run.misses;
+        self.time += run.time;
+        for (kind, count) in run.faults {
+            *self.faults.entry(kind).or_default() += count;
+        }
+        for (name, verdict) in run.verdicts {
+            let sum = self.verdicts.entry(name).or_default();
+            sum.expected += verdict.expected;
+            sum.unknown += verdict.unknown;
+            sum.unknown_and_absent += verdict.unknown_and_absent;
+            sum.findings.extend(verdict.findings);
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { deliveries, refusals, faults, misses, time, verdicts } = self;
+        let (struck, seconds) = (faults.values().sum::<usize>(), time.as_secs());
+        writeln!(out, "{deliveries} deliveries answered 200, and {refusals} attempts that were not, in {seconds} s")?;
+        writeln!(out, "{struck} faults struck, after {misses} tries that missed: {faults:?}")?;
+        let mut table = Table::new();
+        table.load_style(ASCII_MARKDOWN);
+        table.set_header([
+            "Destination",
+            "Expected",
+            "Lost",
+            "Doubled",
+            "Wrong",
+            "Unknown",
+            "Of those absent",
+            "For example",
+        ]);
+        for (name, verdict) in verdicts {
+            let count = |harm| verdict.findings.iter().filter(|(found, _)| *found == harm).count();
+            let [lost, doubled, wrong] = [Harm::Lost, Harm::Doubled, Harm::Wrong].map(count);
+            let numbers = [verdict.expected, lost, doubled, wrong, verdict.unknown, verdict.unknown_and_absent];
+            let example = verdict.findings.first().map(|(_, object)| object.clone());
+            table
+                .add_row([name.to_string()].into_iter().chain(numbers.map(|number| number.to_string())).chain(example));
+        }
+        write!(out, "{table}")
+    }
+}
