@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// Traffic comes in bursts, this far apart.
-const TICK: Duration = Duration::from_millis(200);
+const TICK: Duration = Duration::from_millis(500);
 
 pub struct Campaign {
     pub broker: BrokerKind,
@@ -99,7 +99,7 @@ impl Campaign {
         let reach = async |place: u64| {
             goal.store(place, Relaxed);
             while sender.accepted.load(Relaxed) < place {
-                sleep(TICK / 4).await;
+                sleep(TICK / 10).await;
             }
         };
         let inflict = async |(index, fault): (usize, Fault)| {

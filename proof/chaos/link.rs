@@ -5,7 +5,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tokio::{
@@ -62,7 +62,13 @@ impl Link {
     /// Gives whether the trouble has hit any connection.
     pub async fn suffer(&self, trouble: Trouble, time: Duration) -> bool {
         let (_turn, before) = (self.one_at_a_time.lock().await, self.hits.load(Relaxed));
-        if trouble != Trouble::Cut {
+        if trouble == Trouble::Cut {
+            // A mail's connection is open only for a moment.
+            let started = Instant::now();
+            while self.state.receiver_count() == 0 && started.elapsed() < time {
+                sleep(Duration::from_millis(10)).await;
+            }
+        } else {
             self.state
                 .send_modify(|state| (state.holds_requests, state.holds_replies) = (trouble == Trouble::Stall, true));
             sleep(time).await;

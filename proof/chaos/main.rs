@@ -37,13 +37,13 @@ struct Arguments {
     #[arg(long, default_value_t = 1)]
     seed: u64,
     /// For each broker. Each run starts on empty servers, with the next seed.
-    #[arg(long, default_value_t = 12)]
+    #[arg(long, default_value_t = 8)]
     runs: u64,
     /// In each run
-    #[arg(long, default_value_t = 250_000)]
+    #[arg(long, default_value_t = 375_000)]
     deliveries: u64,
     /// In each run. There are 62 different ones.
-    #[arg(long, default_value_t = 125)]
+    #[arg(long, default_value_t = 188)]
     faults: usize,
     /// A hooklatch binary that was built from bf6509d. Each run then begins with it, and upgrades under load.
     #[arg(long)]
@@ -125,7 +125,7 @@ async fn main() -> anyhow::Result<()> {
                 rate,
                 remote: 0.04,
                 faults,
-                faults_at_once: 5,
+                faults_at_once: 6,
                 disabled_guard: None,
                 old_program,
             };

@@ -5,14 +5,15 @@
 //! whatever the ledger has not read. If the ledger knows them all, and lacks nothing that was acknowledged, that is the end.
 //! Otherwise it claims those messages, and reads the marks once more for the actions that this has made.
 //!
-//! Every step can be repeated, so a recovery that is interrupted starts over, and replicas may run one each.
+//! Every step can be repeated, so a recovery that is interrupted starts over. Replicas take turns only to save
+//! work: two recoveries at once do no harm.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use envelope::{Batch, Span};
 use jiff::Timestamp;
 use ledger::{
-    journal, manifest,
+    Transaction, journal, manifest,
     marks::{self, Mark},
     restores::{self, Recovered, Stretch},
 };
@@ -33,20 +34,47 @@ pub struct Findings {
 }
 
 pub(crate) async fn run(consumer: &Consumer, claim: &impl Claim, stream: &dyn Stream, condition: &Condition) {
+    // The turn has a connection of its own, as the pool may have only one.
+    let turns = consumer.ledger.on_spare_connection();
     loop {
-        let recover = async {
+        let check = async {
             let unverified = in_time(async { restores::unverified(&mut consumer.ledger.begin().await?).await }).await;
             // Another condition reports a ledger that cannot be used.
-            let Ok(Some(incarnation)) = unverified else { return Ok(()) };
-            let Some(mut recovery) = in_time(Recovery::begin(consumer, claim, stream)).await? else { return Ok(()) };
-            Box::pin(recovery.run()).await?;
-            recovery.finish(&incarnation).await
+            let Ok(Some(_)) = unverified else { return Ok(()) };
+            let mut turn = in_time(turns.begin()).await?;
+            if !in_time(restores::take_turn(&mut turn)).await? {
+                return Ok(());
+            }
+            tokio::select! {
+                result = Box::pin(recover(consumer, claim, stream)) => result,
+                error = keep(&mut turn) => Err(error.into()),
+            }
         };
-        match recover.await {
+        match check.await {
             Ok(()) => condition.ok(),
             Err(error) => condition.failing(error.to_string()),
         }
         tokio::time::sleep(CHECK_EVERY).await;
+    }
+}
+
+async fn recover(consumer: &Consumer, claim: &impl Claim, stream: &dyn Stream) -> Result<(), Error> {
+    // The replica that had the turn before may have finished.
+    let unverified = in_time(async { restores::unverified(&mut consumer.ledger.begin().await?).await }).await?;
+    let Some(incarnation) = unverified else { return Ok(()) };
+    let Some(mut recovery) = in_time(Recovery::begin(consumer, claim, stream)).await? else { return Ok(()) };
+    Box::pin(recovery.run()).await?;
+    recovery.finish(&incarnation).await
+}
+
+/// Keeps the transaction from being ended as idle, which frees the turn of a process that has frozen. It fails when PostgreSQL
+/// has started again, and a recovery would then have been in vain.
+async fn keep(turn: &mut Transaction) -> ledger::Error {
+    loop {
+        tokio::time::sleep(CHECK_EVERY).await;
+        if let Err(error) = in_time(restores::take_turn(turn)).await {
+            return error;
+        }
     }
 }
 

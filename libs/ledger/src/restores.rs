@@ -39,6 +39,13 @@ pub async fn unverified(tx: &mut Transaction) -> Result<Option<String>, Error> {
     Ok(query.fetch_optional(&mut **tx).await?)
 }
 
+/// Whether this is the only transaction that asks. It then stays so until it ends.
+pub async fn take_turn(tx: &mut Transaction) -> Result<bool, Error> {
+    let query =
+        tx.query_scalar("select pg_try_advisory_xact_lock(hashtext('hooklatch recovery'), hashtext('{schema}'))");
+    Ok(query.fetch_one(&mut **tx).await?)
+}
+
 /// Whether the ledger is still unverified. Nobody can verify it until the transaction ends.
 pub async fn hold(tx: &mut Transaction) -> Result<bool, Error> {
     let query = tx.query_scalar("select verified <> {schema}.incarnation() from {schema}.recovery for no key update");

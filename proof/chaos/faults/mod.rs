@@ -71,15 +71,17 @@ pub fn deck() -> Vec<Kind> {
     services.chain(network).chain(CONSUMERS.map(Restore)).chain(servers).chain(people).collect()
 }
 
-/// Deals the deck again and again, shuffled anew each time.
-pub fn plan(mut deck: Vec<Kind>, count: usize, seed: u64) -> Vec<Fault> {
-    let (mut random, mut faults) = (StdRng::seed_from_u64(seed), Vec::new());
-    while faults.len() < count {
-        deck.shuffle(&mut random);
-        faults.extend(deck.iter().map(|&kind| Fault { kind, seed: random.random() }));
-    }
-    faults.truncate(count);
-    faults
+/// Takes the whole deck, then three rounds of its quick faults, and so on, and shuffles what it has taken. The quick ones need no
+/// operator or copy of the data, and are the most common in life.
+pub fn plan(deck: Vec<Kind>, count: usize, seed: u64) -> Vec<Fault> {
+    use Kind::*;
+    let is_quick =
+        |kind: &Kind| matches!(kind, Kill(_) | Freeze(_) | Network(..) | CrashBroker | FreezeBroker | CrashPostgres);
+    let quick = Vec::from_iter(deck.iter().copied().filter(is_quick));
+    let dealt = [&deck, &quick, &quick, &quick].into_iter().flatten().cycle().take(count);
+    let (mut kinds, mut random) = (Vec::from_iter(dealt.copied()), StdRng::seed_from_u64(seed));
+    kinds.shuffle(&mut random);
+    kinds.into_iter().map(|kind| Fault { kind, seed: random.random() }).collect()
 }
 
 impl Fault {

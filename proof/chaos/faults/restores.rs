@@ -18,6 +18,13 @@ fn read_until(service: &str) -> String {
     format!("select coalesce(extract(epoch from max(last_at)) * 1000000, 0)::bigint from {}.positions", schema(service))
 }
 
+/// Waits until the ledger has something to forget. A restore before that would miss, and only start its recovery over.
+async fn await_reading(cluster: &Cluster, service: &str) -> anyhow::Result<()> {
+    let until = cluster.number(&read_until(service)).await?;
+    persist(|| async { (cluster.number(&read_until(service)).await? > until).then_some(()).context("nothing is read") })
+        .await
+}
+
 /// Restores one ledger from a dump, as an operator would.
 pub async fn ledger(cluster: &Cluster, service: &str, age: Duration) -> HasStruck {
     let _timeline = cluster.timeline.read().await;
@@ -40,22 +47,39 @@ pub async fn ledger(cluster: &Cluster, service: &str, age: Duration) -> HasStruc
     })
     .await?;
     sleep(age).await;
+    await_reading(cluster, service).await?;
 
     let _forgetting = cluster.forgetting.read().await;
     let before = cluster.number(&read_until(service)).await?;
-    let printed = persist(|| {
+    let restore = persist(|| {
         let mut command = client("psql");
+        command.env("PGAPPNAME", format!("restore {service}"));
         command.args(["--no-psqlrc", "--quiet", "--tuples-only", "--single-transaction", "--set=ON_ERROR_STOP=1"]);
-        // It can deadlock with the running processes. It then gives way at once, and is tried again.
-        let lock = format!("set local deadlock_timeout = '50ms'; lock table {}.manifest_history", schema(service));
-        command.arg("--command").arg(lock);
         command.arg("--command").arg(format!("drop schema {} cascade", schemas.join(", ")));
         command.arg("--file").arg(&dump).arg("--command").arg(read_until(service));
         succeed(command)
-    })
-    .await?;
+    });
+    let printed = tokio::select! {
+        printed = restore => printed?,
+        error = make_way(cluster, service) => return Err(error),
+    };
     fs::remove_file(dump)?;
     Ok(printed.split_whitespace().last().unwrap_or_default().parse::<i64>()? < before)
+}
+
+/// Ends the sessions of hooklatch that a restore waits for. It would otherwise deadlock with them again and again.
+async fn make_way(cluster: &Cluster, service: &str) -> anyhow::Error {
+    let end = format!(
+        "select count(pg_terminate_backend(pid)) from pg_stat_activity where application_name like 'hooklatch%' and pid in (
+            select unnest(pg_blocking_pids(pid)) from pg_stat_activity
+            where application_name = 'restore {service}' and wait_event_type = 'Lock')"
+    );
+    loop {
+        sleep(Duration::from_millis(100)).await;
+        if let Err(error) = cluster.number(&end).await {
+            return error;
+        }
+    }
 }
 
 /// Loses PostgreSQL, and promotes a replica that lagged.
@@ -64,6 +88,7 @@ pub async fn fail_over(cluster: &Cluster, lag: Duration) -> HasStruck {
     let postgres = cluster.postgres.clone().lock_owned().await;
     let mut postgres = tokio::task::spawn_blocking(|| postgres.make_replica().map(|()| postgres)).await??;
     sleep(lag).await;
+    await_reading(cluster, "inbox").await?;
 
     let _forgetting = cluster.forgetting.read().await;
     let before = cluster.number(&read_until("inbox")).await?;

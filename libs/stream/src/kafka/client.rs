@@ -202,8 +202,9 @@ impl Clients {
             ("auto.offset.reset", "error"),
             ("fetch.wait.max.ms", "20"),
             ("queued.max.messages.kbytes", "4096"),
-            ("max.partition.fetch.bytes", if is_bulk { "1048576" } else { "1024" }),
-            ("queued.min.messages", if is_bulk { "2000" } else { "1" }),
+            // About one batch, compressed. Whatever is fetched beyond that is inflated and thrown away.
+            ("max.partition.fetch.bytes", if is_bulk { "131072" } else { "1024" }),
+            ("queued.min.messages", if is_bulk { "1000" } else { "1" }),
         ];
         self.create(self.context.clone(), &[("group.id", group), ("fetch.queue.backoff.ms", "20")], &fixed)
     }
