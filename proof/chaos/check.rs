@@ -37,9 +37,12 @@ pub fn expectations(log: &[Delivery], operator: &Interventions) -> BTreeMap<&'st
             Kind::Subscription => ("access", "active "),
             Kind::Cancellation => ("access", "ended "),
         };
-        expect(transactional, object, format!("{status}{value}"));
         let remote = match route {
-            Route::None | Route::Imported => continue,
+            Route::None => {
+                expect(transactional, object, format!("{status}{value}"));
+                continue;
+            }
+            Route::Imported => continue,
             Route::Mail => "mail",
             Route::Keyed => "keyed",
             Route::Plain => "plain",
@@ -66,7 +69,8 @@ mod tests {
     ) -> Vec<(Harm, String)> {
         let delivery = |&(kind, object, value): &(Kind, &str, u64)| {
             let (event, object) = (format!("evt_{value}"), object.to_owned());
-            Delivery { event, kind, route: Route::Mail, object, position: value, value, generation: 0 }
+            let route = if name == "mail" { Route::Mail } else { Route::None };
+            Delivery { event, kind, route, object, position: value, value, generation: 0 }
         };
         let operator = Interventions {
             dismissed: [("mail", ["dismissed".into()].into())].into(),

@@ -110,7 +110,7 @@ impl Sender {
                     None => Connection::open(cluster.ingress_ports[rand::random_range(0..2)]).await?,
                 };
                 let body = delivery.body(self.start, attempt).to_string();
-                anyhow::Ok((open.deliver(body.as_bytes()).await?, open))
+                anyhow::Ok((open.deliver_to(delivery.source(), body.as_bytes()).await?, open))
             };
             match timeout(TIMEOUT, post).await {
                 Ok(Ok((200, open))) => {

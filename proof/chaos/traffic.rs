@@ -161,6 +161,10 @@ fn advance(objects: &mut [(u64, u64)], number: u64, random: &mut StdRng) -> (u64
 }
 
 impl Delivery {
+    pub fn source(&self) -> &'static str {
+        if self.route == Route::None { "billing" } else { "remote" }
+    }
+
     /// The person whom it is about.
     pub fn subject(&self) -> String {
         if self.kind == Kind::Customer { self.object.clone() } else { format!("cus_{}", self.object) }

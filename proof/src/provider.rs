@@ -28,6 +28,10 @@ impl Connection {
 
     /// Signs and posts `body`, and gives the answer's status.
     pub async fn deliver(&mut self, body: &[u8]) -> anyhow::Result<u16> {
+        self.deliver_to("billing", body).await
+    }
+
+    pub async fn deliver_to(&mut self, source: &str, body: &[u8]) -> anyhow::Result<u16> {
         let (time, mut signature) = (crate::now() as u64, hmac::Context::with_key(&KEY));
         signature.update(format!("{time}.").as_bytes());
         signature.update(body);
@@ -36,7 +40,7 @@ impl Connection {
         self.buffer.clear();
         write!(
             self.buffer,
-            "POST /hooks/billing HTTP/1.1\r\nHost: 127.0.0.1\r\nUser-Agent: Stripe/1.0 (+https://stripe.com/docs/webhooks)\r\n\
+            "POST /hooks/{source} HTTP/1.1\r\nHost: 127.0.0.1\r\nUser-Agent: Stripe/1.0 (+https://stripe.com/docs/webhooks)\r\n\
              Content-Type: application/json; charset=utf-8\r\nStripe-Signature: t={time},v1={}\r\nContent-Length: {}\r\n\r\n",
             str::from_utf8(&digest)?,
             body.len()

@@ -5,15 +5,19 @@
 //! whatever the ledger has not read. If the ledger knows them all, and lacks nothing that was acknowledged, that is the end.
 //! Otherwise it claims those messages, and reads the marks once more for the actions that this has made.
 //!
-//! Every step can be repeated, so a recovery that is interrupted starts over. Replicas take turns only to save
-//! work: two recoveries at once do no harm.
+//! Every step can be repeated. After an error a recovery goes on where it was, and after a crash of the process or of
+//! PostgreSQL it starts over. Replicas take turns only to save work: two recoveries at once do no harm.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
 
 use envelope::{Batch, Span};
 use jiff::Timestamp;
 use ledger::{
-    Transaction, journal, manifest,
+    Transaction, journal,
+    manifest::{self, Manifest},
     marks::{self, Mark},
     restores::{self, Recovered, Stretch},
 };
@@ -36,17 +40,22 @@ pub struct Findings {
 pub(crate) async fn run(consumer: &Consumer, claim: &impl Claim, stream: &dyn Stream, condition: &Condition) {
     // The turn has a connection of its own, as the pool may have only one.
     let turns = consumer.ledger.on_spare_connection();
+    let mut interrupted = None;
     loop {
         let check = async {
             let unverified = in_time(async { restores::unverified(&mut consumer.ledger.begin().await?).await }).await;
             // Another condition reports a ledger that cannot be used.
-            let Ok(Some(_)) = unverified else { return Ok(()) };
-            let mut turn = in_time(turns.begin()).await?;
-            if !in_time(restores::take_turn(&mut turn)).await? {
+            let Ok(unverified) = unverified else { return Ok(()) };
+            let turn = async {
+                let mut turn = turns.begin().await?;
+                Ok::<_, ledger::Error>(restores::take_turn(&mut turn).await?.then_some(turn))
+            };
+            let Some(mut turn) = (if unverified.is_some() { in_time(turn).await? } else { None }) else {
+                interrupted = None;
                 return Ok(());
-            }
+            };
             tokio::select! {
-                result = Box::pin(recover(consumer, claim, stream)) => result,
+                result = Box::pin(recover(consumer, claim, stream, &mut interrupted)) => result,
                 error = keep(&mut turn) => Err(error.into()),
             }
         };
@@ -58,17 +67,28 @@ pub(crate) async fn run(consumer: &Consumer, claim: &impl Claim, stream: &dyn St
     }
 }
 
-async fn recover(consumer: &Consumer, claim: &impl Claim, stream: &dyn Stream) -> Result<(), Error> {
+/// If it fails, it leaves in `recovery` how far it has got.
+async fn recover<'a, C: Claim>(
+    consumer: &'a Consumer,
+    claim: &'a C,
+    stream: &'a dyn Stream,
+    recovery: &mut Option<(String, Recovery<'a, C>)>,
+) -> Result<(), Error> {
     // The replica that had the turn before may have finished.
     let unverified = in_time(async { restores::unverified(&mut consumer.ledger.begin().await?).await }).await?;
-    let Some(incarnation) = unverified else { return Ok(()) };
-    let Some(mut recovery) = in_time(Recovery::begin(consumer, claim, stream)).await? else { return Ok(()) };
-    Box::pin(recovery.run()).await?;
-    recovery.finish(&incarnation).await
+    recovery.take_if(|(incarnation, _)| Some(&*incarnation) != unverified.as_ref());
+    if let (None, Some(incarnation)) = (&recovery, unverified) {
+        *recovery = in_time(Recovery::begin(consumer, claim, stream)).await?.map(|begun| (incarnation, begun));
+    }
+    if let Some((incarnation, recovery)) = recovery {
+        Box::pin(recovery.run()).await?;
+        recovery.finish(incarnation).await?;
+    }
+    *recovery = None;
+    Ok(())
 }
 
-/// Keeps the transaction from being ended as idle, which frees the turn of a process that has frozen. It fails when PostgreSQL
-/// has started again, and a recovery would then have been in vain.
+/// Keeps the transaction from being ended as idle, which frees the turn of a process that has frozen.
 async fn keep(turn: &mut Transaction) -> ledger::Error {
     loop {
         tokio::time::sleep(CHECK_EVERY).await;
@@ -78,14 +98,24 @@ async fn keep(turn: &mut Transaction) -> ledger::Error {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Reading {
+    /// First, so that an erasure or an import is in force when the events come.
+    MarksBefore,
+    Events,
+    MarksAfter,
+}
+
 struct Recovery<'a, C> {
     consumer: &'a Consumer,
     claim: &'a C,
     stream: &'a dyn Stream,
-    /// What the stream has and the ledger has not read.
-    unread: Vec<Stretch>,
-    /// The same, with what an earlier recovery has claimed and not finished with.
+    /// What the stream has and the ledger has not read, with what an earlier recovery has claimed and not finished with.
     stretches: Vec<Stretch>,
+    /// What is left to do, in order.
+    readings: VecDeque<(Reading, Stretch)>,
+    /// How many have been claimed again.
+    events: i64,
     restored_to: Timestamp,
     blind_until: Option<Timestamp>,
     is_restored: bool,
@@ -125,12 +155,19 @@ impl<'a, C: Claim> Recovery<'a, C> {
         let is_restored = has_forgotten || earlier.is_some();
         let (restored_to, mut stretches) = earlier.unwrap_or((newest_read, Vec::new()));
         stretches.extend(unread.iter().cloned());
+        let stretches = merge(stretches);
+        let readings =
+            [(Reading::MarksBefore, &stretches), (Reading::Events, &unread), (Reading::MarksAfter, &stretches)];
+        let each = |(reading, stretches): (Reading, &Vec<Stretch>)| {
+            ledger::column(stretches, |stretch| (reading, stretch.clone()))
+        };
         Ok(Some(Self {
-            stretches: merge(stretches),
+            readings: readings.into_iter().flat_map(each).collect(),
+            stretches,
+            events: 0,
             consumer,
             claim,
             stream,
-            unread,
             restored_to,
             blind_until,
             is_restored,
@@ -141,42 +178,51 @@ impl<'a, C: Claim> Recovery<'a, C> {
 
     async fn run(&mut self) -> Result<(), Error> {
         self.note(Recovered::default()).await?;
-        // First, so that an erasure or an import is in force when the events come.
-        self.read_marks(false).await?;
-        if !self.is_restored {
-            return Ok(());
-        }
-        // The marks may have moved the time from which the effect reads a source.
-        let manifest =
-            in_time(async { self.consumer.own_manifest(&mut self.consumer.ledger.begin().await?).await }).await?;
-        let mut events = 0;
-        for mut stretch in self.unread.clone() {
-            while let Some(mut batch) = self.next(&mut stretch).await? {
-                // A person asked for a replay under the rules of that time, and has not seen what today's would do.
-                let is_outdated = |replay: &envelope::Replay| replay.began_at() < self.rules_changed_at;
-                batch.envelopes.retain(|envelope| !envelope.replay.as_ref().is_some_and(is_outdated));
-                let claim = || in_time(Box::pin(self.claim.claim(&self.consumer.ledger, &batch, &manifest)));
-                ledger::retry_races(claim).await?;
-                events += batch.envelopes.len() as i64;
-                self.note(Recovered { events, ..Recovered::default() }).await?;
+        let (consumer, mut manifest) = (self.consumer, None);
+        while let Some((reading, mut stretch)) = self.readings.front().cloned() {
+            if reading != Reading::MarksBefore && !self.is_restored {
+                break;
             }
+            let Some(batch) = self.next(&mut stretch).await? else {
+                self.readings.pop_front();
+                continue;
+            };
+            if reading == Reading::Events {
+                // Only now, as the marks may have moved the time from which the effect reads a source.
+                let read = async { consumer.own_manifest(&mut consumer.ledger.begin().await?).await };
+                let manifest = match &manifest {
+                    Some(manifest) => manifest,
+                    None => manifest.insert(in_time(read).await?),
+                };
+                self.claim_again(batch, manifest).await?;
+            } else {
+                self.recall(&batch, reading == Reading::MarksAfter).await?;
+            }
+            self.readings[0].1 = stretch;
         }
-        self.read_marks(true).await
+        Ok(())
     }
 
-    async fn read_marks(&mut self, is_last_reading: bool) -> Result<(), Error> {
-        for mut stretch in self.stretches.clone() {
-            while let Some(batch) = self.next(&mut stretch).await? {
-                let mut marks = Vec::<Mark>::new();
-                for envelope in batch.marks.iter().filter(|envelope| envelope.marks_of == self.consumer.name) {
-                    marks.extend(marks::decode(&envelope.payload().unwrap_or_default())?);
-                }
-                for marks in marks.chunks(marks::PER_MESSAGE) {
-                    let recall = || in_time(Box::pin(self.claim.recall(&self.consumer.ledger, marks, is_last_reading)));
-                    let recovered = ledger::patiently(recall).await?;
-                    self.note(recovered).await?;
-                }
-            }
+    async fn claim_again(&mut self, mut batch: Batch, manifest: &Manifest) -> Result<(), Error> {
+        // A person asked for a replay under the rules of that time, and has not seen what today's would do.
+        let is_outdated = |replay: &envelope::Replay| replay.began_at() < self.rules_changed_at;
+        batch.envelopes.retain(|envelope| !envelope.replay.as_ref().is_some_and(is_outdated));
+        ledger::retry_races(|| in_time(Box::pin(self.claim.claim(&self.consumer.ledger, &batch, manifest)))).await?;
+        let events = self.events + batch.envelopes.len() as i64;
+        self.note(Recovered { events, ..Recovered::default() }).await?;
+        self.events = events;
+        Ok(())
+    }
+
+    async fn recall(&mut self, batch: &Batch, is_last_reading: bool) -> Result<(), Error> {
+        let mut marks = Vec::<Mark>::new();
+        for envelope in batch.marks.iter().filter(|envelope| envelope.marks_of == self.consumer.name) {
+            marks.extend(marks::decode(&envelope.payload().unwrap_or_default())?);
+        }
+        for marks in marks.chunks(marks::PER_MESSAGE) {
+            let recall = || in_time(Box::pin(self.claim.recall(&self.consumer.ledger, marks, is_last_reading)));
+            let recovered = ledger::patiently(recall).await?;
+            self.note(recovered).await?;
         }
         Ok(())
     }
@@ -208,7 +254,7 @@ impl<'a, C: Claim> Recovery<'a, C> {
         Ok(in_time(note).await?)
     }
 
-    async fn finish(self, incarnation: &str) -> Result<(), Error> {
+    async fn finish(&self, incarnation: &str) -> Result<(), Error> {
         let (ledger, is_restored) = (&self.consumer.ledger, self.is_restored && !self.is_brokers_loss);
         let blind_until = in_time(async { restores::blind_until(&mut ledger.begin().await?).await }).await?;
         let findings = Findings { restored_to: is_restored.then_some(self.restored_to), blind_until };

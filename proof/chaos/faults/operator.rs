@@ -75,7 +75,8 @@ pub async fn erase(cluster: &Cluster, sender: &Sender) -> HasStruck {
     let recent = sender.log_from(sender.logged().saturating_sub(200));
     for kind in [Kind::Customer, Kind::Subscription] {
         let Some(delivery) = recent.iter().find(|delivery| delivery.kind == kind) else { continue };
-        let request = json!({ "subject": delivery.subject(), "source": "billing", "dry_run": false, "note": NOTE });
+        let request =
+            json!({ "subject": delivery.subject(), "source": delivery.source(), "dry_run": false, "note": NOTE });
         events += persist(|| cluster.admin("erasures", Some(&request))).await?["events"].as_u64().unwrap_or_default();
         cluster.interventions.lock().unwrap().erased.insert(delivery.object.clone());
     }

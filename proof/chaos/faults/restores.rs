@@ -1,6 +1,10 @@
 //! Faults in which PostgreSQL or the broker forgets what it has acknowledged. Nobody tells hooklatch.
 
-use std::{fs, process::Command, time::Duration};
+use std::{
+    fs,
+    process::Command,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, ensure};
 use local::Signal;
@@ -26,7 +30,7 @@ async fn await_reading(cluster: &Cluster, service: &str) -> anyhow::Result<()> {
 }
 
 /// Restores one ledger from a dump, as an operator would.
-pub async fn ledger(cluster: &Cluster, service: &str, age: Duration) -> HasStruck {
+pub async fn ledger(cluster: &Cluster, service: &'static str, age: Duration) -> HasStruck {
     let _timeline = cluster.timeline.read().await;
     // A change of rules would go back with its ledger, as would the inbox's record of a replay. Those wait for this lock.
     let can_change = ["credits", "ordered", "inbox"].contains(&service);
@@ -50,7 +54,7 @@ pub async fn ledger(cluster: &Cluster, service: &str, age: Duration) -> HasStruc
     await_reading(cluster, service).await?;
 
     let _forgetting = cluster.forgetting.read().await;
-    let before = cluster.number(&read_until(service)).await?;
+    let (before, since) = (cluster.number(&read_until(service)).await?, Instant::now());
     let restore = persist(|| {
         let mut command = client("psql");
         command.env("PGAPPNAME", format!("restore {service}"));
@@ -63,6 +67,7 @@ pub async fn ledger(cluster: &Cluster, service: &str, age: Duration) -> HasStruc
         printed = restore => printed?,
         error = make_way(cluster, service) => return Err(error),
     };
+    cluster.receiver.note_restore(Some(service), since);
     fs::remove_file(dump)?;
     Ok(printed.split_whitespace().last().unwrap_or_default().parse::<i64>()? < before)
 }
@@ -91,8 +96,9 @@ pub async fn fail_over(cluster: &Cluster, lag: Duration) -> HasStruck {
     await_reading(cluster, "inbox").await?;
 
     let _forgetting = cluster.forgetting.read().await;
-    let before = cluster.number(&read_until("inbox")).await?;
+    let (before, since) = (cluster.number(&read_until("inbox")).await?, Instant::now());
     postgres.fail_over().await?;
+    cluster.receiver.note_restore(None, since);
     let after = cluster.number(&read_until("inbox")).await?;
     cluster.number("select (not pg_is_in_recovery() or pg_promote())::int::bigint").await?;
     Ok(after < before)
