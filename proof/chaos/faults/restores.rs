@@ -24,7 +24,10 @@ fn read_until(service: &str) -> String {
 
 /// Waits until the ledger has something to forget. A restore before that would miss, and only start its recovery over.
 async fn await_reading(cluster: &Cluster, service: &str) -> anyhow::Result<()> {
-    let until = cluster.number(&read_until(service)).await?;
+    await_reading_past(cluster, service, cluster.number(&read_until(service)).await?).await
+}
+
+async fn await_reading_past(cluster: &Cluster, service: &str, until: i64) -> anyhow::Result<()> {
     persist(|| async { (cluster.number(&read_until(service)).await? > until).then_some(()).context("nothing is read") })
         .await
 }
@@ -108,6 +111,7 @@ pub async fn fail_over(cluster: &Cluster, lag: Duration) -> HasStruck {
 /// the provider sends them again.
 pub async fn broker(cluster: &Cluster, sender: &Sender, age: Duration) -> HasStruck {
     let _timeline = cluster.timeline.write().await;
+    await_reading(cluster, "inbox").await?;
     // The application cannot send its events again, so none is to be on its way.
     persist(|| cluster.ensure_empty_outbox()).await?;
     let (store, copy) = (cluster.folder().join("broker"), cluster.folder().join("broker-copy"));
@@ -121,8 +125,8 @@ pub async fn broker(cluster: &Cluster, sender: &Sender, age: Duration) -> HasStr
     let copied_at = (hooklatch_proof::now() * 1e6) as i64;
     broker.signal(Signal::SIGCONT);
     sleep(age).await;
+    await_reading_past(cluster, "inbox", copied_at).await?;
 
-    let has_read_since = cluster.number(&read_until("inbox")).await? > copied_at;
     let gaps = cluster.number(GAPS).await?;
     alive(&mut broker)?.end(Signal::SIGKILL);
     fs::remove_dir_all(&store)?;
@@ -133,13 +137,9 @@ pub async fn broker(cluster: &Cluster, sender: &Sender, age: Duration) -> HasStr
     let lost = sender.log_from(first);
     drop(broker);
 
-    if has_read_since {
-        persist(|| async {
-            (cluster.number(GAPS).await? > gaps).then_some(()).context("the inbox has reported no gap")
-        })
+    persist(|| async { (cluster.number(GAPS).await? > gaps).then_some(()).context("the inbox has reported no gap") })
         .await?;
-    }
-    sender.send_all(cluster, lost).await.map(|()| has_read_since)
+    sender.send_all(cluster, lost).await.map(|()| true)
 }
 
 const GAPS: &str = "select count(*) from hooklatch_inbox.gaps where kind = 'truncated'";
