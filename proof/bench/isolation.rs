@@ -18,37 +18,49 @@ pub const TROUBLE: &str = "Draining a backlog beside trouble";
 pub const MARKS: &str = "An unrepeatable effect";
 pub const SHARE: &str = "% of undisturbed";
 
-const ROWS: u64 = 10_000;
+/// In a small table each row is written every half second. In a large one it is written once.
+const SMALL: u64 = 10_000;
+const LARGE: u64 = 1_000_000;
 
 /// A row of the results.
 struct Case {
     name: &'static str,
     /// Its effects, each with the table that it updates.
     effects: &'static [(&'static str, &'static str)],
+    rows: u64,
     /// What another session does first. Its connection stays open.
     trouble: &'static str,
     /// The place of the case that it is compared with.
     baseline: Option<usize>,
 }
 
-const CASES: [Case; 6] = [
-    Case { name: "undisturbed", effects: &[("plain", "a")], trouble: "", baseline: None },
+const CASES: [Case; 8] = [
+    Case { name: "undisturbed", effects: &[("plain", "a")], rows: SMALL, trouble: "", baseline: None },
     Case {
         name: "one row locked",
         effects: &[("locked", "b")],
+        rows: SMALL,
         trouble: "begin; select from b where id = 0 for update",
         baseline: Some(0),
     },
     Case {
         name: "1% find no row",
         effects: &[("missing", "c")],
+        rows: SMALL,
         trouble: "delete from c where id = 0",
         baseline: Some(0),
     },
-    Case { name: "two effects, separate rows", effects: &[("left", "d"), ("right", "e")], trouble: "", baseline: None },
+    Case {
+        name: "two effects, separate rows",
+        effects: &[("left", "d"), ("right", "e")],
+        rows: SMALL,
+        trouble: "",
+        baseline: None,
+    },
     Case {
         name: "two effects, the same rows",
         effects: &[("one", "f"), ("other", "f")],
+        rows: SMALL,
         trouble: "",
         baseline: Some(3),
     },
@@ -56,29 +68,39 @@ const CASES: [Case; 6] = [
     Case {
         name: "another row locked",
         effects: &[("beside", "g")],
+        rows: SMALL,
         trouble: "insert into g values (-1); commit; begin; select from g where id = -1 for update",
         baseline: Some(0),
+    },
+    Case { name: "a large table", effects: &[("large", "h")], rows: LARGE, trouble: "", baseline: None },
+    Case {
+        name: "a large table, one row locked",
+        effects: &[("largelocked", "i")],
+        rows: LARGE,
+        trouble: "begin; select from i where id = 0 for update",
+        baseline: Some(6),
     },
 ];
 
 /// Every hundredth event is for the row 0. The second of two effects goes through the rows in another order.
-fn sql_effect(name: &str, table: &str, place: usize) -> String {
+fn sql_effect(name: &str, table: &str, rows: u64, place: usize) -> String {
     let step = [7919, 3571][place];
     format!(
         "[effects.{name}]\nkind = 'sql'\n[[effects.{name}.rules]]\nname = 'add'\nsource = 'billing'\ntypes = ['*']\n\
          statement = 'update public.{table} set count = count + 1, total = total + $2 where id = $1'\n\
-         params = ['body.data.object.amount * {step} % {ROWS} if body.data.object.amount % 100 else 0', 'body.data.object.amount']\n"
+         params = ['body.data.object.amount * {step} % {rows} if body.data.object.amount % 100 else 0', 'body.data.object.amount']\n"
     )
 }
 
 /// The effects of each case in turn drain the same backlog. Every other round takes the cases backwards.
 pub async fn trouble(bench: &Bench, events: u64, round: u32, results: &mut Results) -> anyhow::Result<()> {
     let (mut tables, mut effects) = (String::new(), String::new());
-    for (place, (name, table)) in CASES.iter().flat_map(|case| case.effects.iter().enumerate()) {
-        effects += &sql_effect(name, table, place);
+    let all = CASES.iter().flat_map(|case| case.effects.iter().enumerate().map(|effect| (effect, case.rows)));
+    for ((place, (name, table)), rows) in all {
+        effects += &sql_effect(name, table, rows, place);
         tables += &format!(
             "create table if not exists {table} (id bigint primary key, count bigint default 0, total bigint default 0);
-             insert into {table} select generate_series(0, {ROWS} - 1) on conflict do nothing;"
+             insert into {table} select generate_series(0, {rows} - 1) on conflict do nothing;"
         );
     }
     let mut running = bench.start_with(&tables, &effects, None).await?;

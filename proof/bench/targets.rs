@@ -41,6 +41,7 @@ pub fn table(results: &Results) -> Table {
     }
     for (title, row, target) in [
         (TROUBLE, "one row locked", "at least 0.8"),
+        (TROUBLE, "a large table, one row locked", "at least 0.8"),
         (TROUBLE, "1% find no row", "at least 0.8"),
         (TROUBLE, "two effects, the same rows", "at least 0.8"),
         (MARKS, "with marks", "above 0.85"),

@@ -11,6 +11,9 @@ use stream::{Error, Extent, Partition, Stream};
 /// By partition, where it ended when its spans were last found true. While that stays, nothing is read again.
 pub(crate) type Checked = HashMap<i32, (i64, Timestamp)>;
 
+/// Messages that come again also make the offsets go back, and each witness costs a read.
+const STEPS_BACK: usize = 16;
+
 /// Takes what the broker no longer has out of `recorded`, and gives a gap for each partition that has lost something.
 pub(crate) async fn find(
     (stream, consumer): (&dyn Stream, &str),
@@ -61,15 +64,31 @@ pub(crate) async fn find(
     Ok(gaps)
 }
 
-/// The spans whose last message is worth comparing. Of those since the last check, these are the oldest, the newest, and the
-/// one before the longest silence, during which the broker could have been away.
+/// The spans whose last message is worth comparing. Of those since the last check, these are the oldest, the newest, the
+/// one before the longest silence, during which the broker could have been away, and those after which the offsets went back.
 fn witnesses(mut spans: Vec<Span>, partition: &Partition) -> Vec<Span> {
     spans.retain(|span| span.last >= partition.next || (span.last >= partition.first && span.last_at != Span::NO_TIME));
     spans.sort_by_key(|span| span.last_at);
     let before_silence = spans.windows(2).max_by_key(|pair| pair[1].last_at.duration_since(pair[0].last_at));
     let beyond_end = spans.iter().rfind(|span| span.last >= partition.next);
     let chosen = [spans.first(), before_silence.map(|pair| &pair[0]), spans.last(), beyond_end];
-    let mut chosen = Vec::from_iter(chosen.into_iter().flatten().cloned());
+    let before_step_back = spans.windows(2).rev().filter(|pair| pair[1].first <= pair[0].last).map(|pair| &pair[0]);
+    let mut chosen = Vec::from_iter(chosen.into_iter().flatten().chain(before_step_back.take(STEPS_BACK)).cloned());
     chosen.dedup();
     chosen
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loss_that_is_quickly_refilled_has_a_witness() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let span = |(first, last, time)| Span { partition: 0, first, last, first_at: at(time), last_at: at(time) };
+        // After a long silence, the offsets from 21 are read, lost, and read again.
+        let spans = [(1, 10, 100), (11, 20, 150), (21, 30, 151), (21, 25, 152), (26, 40, 153)].map(span);
+        let chosen = witnesses(spans.to_vec(), &Partition { number: 0, origin: 1, first: 1, next: 41 });
+        assert!(chosen.contains(&spans[2]));
+    }
 }
