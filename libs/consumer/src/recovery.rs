@@ -142,8 +142,8 @@ impl<'a, C: Claim> Recovery<'a, C> {
 
         // The broker may have been restored too, and have other messages where the ledger says that it has read.
         let extent = stream.inspect().await?;
-        let losses = rewrites::find((stream, &consumer.name), &extent, &mut recorded, &mut Default::default()).await?;
-        let is_brokers_loss = earlier.is_none() && (was_truncated || !losses.is_empty());
+        rewrites::find((stream, &consumer.name), &extent, &mut recorded, &mut Default::default()).await?;
+        let is_brokers_loss = earlier.is_none() && was_truncated;
 
         let Comparison { unread, has_forgotten, expired } = compare(&recorded, &extent, &acknowledged);
         let mut blind_until = None;

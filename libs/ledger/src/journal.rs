@@ -98,11 +98,12 @@ pub async fn close_gaps(tx: &mut Transaction, at: Timestamp) -> Result<(), Error
     Ok(())
 }
 
-/// Whether the broker was found to have lost its newest data in the last minutes.
+/// Whether the broker was found to have lost its newest data in the last minutes, and the ledger is suspect with no sign of a
+/// restore of its own.
 pub async fn has_lately_been_truncated(tx: &mut Transaction) -> Result<bool, Error> {
     let query = tx.query_scalar(
         "select exists (select from {schema}.gaps where kind = 'truncated' and found_at > now() - interval '5 minutes')
-            and exists (select from {schema}.recovery where verified = '')",
+            and exists (select from {schema}.recovery where verified = 'suspect ' || {schema}.incarnation())",
     );
     Ok(query.fetch_one(&mut **tx).await?)
 }

@@ -63,7 +63,7 @@ pub async fn is_whole(tx: &mut Transaction) -> Result<bool, Error> {
 
 /// Stops claims and attempts until the ledger has been compared with the stream again.
 pub async fn suspect(tx: &mut Transaction) -> Result<(), Error> {
-    tx.query("update {schema}.recovery set verified = ''").execute(&mut **tx).await?;
+    tx.query("update {schema}.recovery set verified = 'suspect ' || {schema}.incarnation()").execute(&mut **tx).await?;
     Ok(())
 }
 
