@@ -2,8 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
-use comfy_table::{Table, presets::ASCII_MARKDOWN};
-use hooklatch_proof::{Harm, Verdict};
+use hooklatch_proof::{Verdict, verdict_table};
 
 use crate::faults::Kind;
 
@@ -51,26 +50,6 @@ impl fmt::Display for Report {
         let (struck, seconds) = (faults.values().sum::<usize>(), time.as_secs());
         writeln!(out, "{deliveries} deliveries answered 200, and {refusals} attempts that were not, in {seconds} s")?;
         writeln!(out, "{struck} faults struck, after {misses} tries that missed: {faults:?}")?;
-        let mut table = Table::new();
-        table.load_style(ASCII_MARKDOWN);
-        table.set_header([
-            "Destination",
-            "Expected",
-            "Lost",
-            "Doubled",
-            "Wrong",
-            "Unknown",
-            "Of those absent",
-            "For example",
-        ]);
-        for (name, verdict) in verdicts {
-            let count = |harm| verdict.findings.iter().filter(|(found, _)| *found == harm).count();
-            let [lost, doubled, wrong] = [Harm::Lost, Harm::Doubled, Harm::Wrong].map(count);
-            let numbers = [verdict.expected, lost, doubled, wrong, verdict.unknown, verdict.unknown_and_absent];
-            let example = verdict.findings.first().map(|(_, object)| object.clone());
-            table
-                .add_row([name.to_string()].into_iter().chain(numbers.map(|number| number.to_string())).chain(example));
-        }
-        write!(out, "{table}")
+        write!(out, "{}", verdict_table(verdicts))
     }
 }

@@ -8,8 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use comfy_table::{Table, presets::ASCII_MARKDOWN};
-use hooklatch_proof::{Expected, Harm, Verdict, judge};
+use hooklatch_proof::{Expected, Verdict, judge, verdict_table};
 use local::Tools;
 use tokio::time::sleep;
 
@@ -60,7 +59,7 @@ impl Trial {
             sender.repeated.get(),
             sender.refused.get(),
             started.elapsed().as_secs_f64(),
-            table(&verdicts),
+            verdict_table(&verdicts),
             system.status().await?
         );
         Ok(verdicts)
@@ -163,27 +162,4 @@ async fn examine(system: &System, accepted: &[Invoice]) -> anyhow::Result<Verdic
         ("credits", judge(&credits, &system.credits().await?, &none, &none)),
         ("mail", judge(&mails, &system.mails().await?, &listed("unknown"), &listed("dead"))),
     ]))
-}
-
-fn table(verdicts: &Verdicts) -> Table {
-    let mut table = Table::new();
-    table.load_style(ASCII_MARKDOWN);
-    table.set_header([
-        "Destination",
-        "Expected",
-        "Lost",
-        "Doubled",
-        "Wrong",
-        "Unknown",
-        "Of those absent",
-        "For example",
-    ]);
-    for (name, verdict) in verdicts {
-        let count = |harm| verdict.findings.iter().filter(|(found, _)| *found == harm).count();
-        let [lost, doubled, wrong] = [Harm::Lost, Harm::Doubled, Harm::Wrong].map(count);
-        let numbers = [verdict.expected, lost, doubled, wrong, verdict.unknown, verdict.unknown_and_absent];
-        let example = verdict.findings.first().map(|(_, object)| object.clone());
-        table.add_row([name.to_string()].into_iter().chain(numbers.map(|number| number.to_string())).chain(example));
-    }
-    table
 }

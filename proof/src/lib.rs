@@ -10,7 +10,7 @@ pub use broker::{Broker, BrokerKind};
 pub use installation::Installation;
 pub use processes::children;
 pub use provider::{Connection, SECRET};
-pub use verdict::{Arrival, Expected, Harm, Verdict, judge};
+pub use verdict::{Arrival, Expected, Harm, Verdict, judge, verdict_table};
 
 /// A number that looks random, and is the same whenever it is made from `number`. This is SplitMix64's last step.
 pub fn scramble(number: u64) -> u64 {

@@ -1,6 +1,8 @@
 //! Compares what a destination has with what it should have. It knows nothing of how hooklatch works.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use comfy_table::{Table, presets::ASCII_MARKDOWN};
 
 /// Something that a destination has: an object's ID, and a value.
 pub type Arrival = (String, String);
@@ -48,4 +50,28 @@ pub fn judge(expected: &Expected, arrivals: &[Arrival], unknown: &HashSet<&str>,
     let (excused, lost): (Vec<_>, Vec<_>) = absent.partition(|object| unknown.contains(object.as_str()));
     findings.extend(lost.into_iter().map(|object| (Harm::Lost, object.clone())));
     Verdict { expected: expected.len(), unknown: unknown.len(), unknown_and_absent: excused.len(), findings }
+}
+
+/// A row for each destination.
+pub fn verdict_table(verdicts: &BTreeMap<&str, Verdict>) -> Table {
+    let mut table = Table::new();
+    table.load_style(ASCII_MARKDOWN);
+    table.set_header([
+        "Destination",
+        "Expected",
+        "Lost",
+        "Doubled",
+        "Wrong",
+        "Unknown",
+        "Of those absent",
+        "For example",
+    ]);
+    for (name, verdict) in verdicts {
+        let count = |harm| verdict.findings.iter().filter(|(found, _)| *found == harm).count();
+        let [lost, doubled, wrong] = [Harm::Lost, Harm::Doubled, Harm::Wrong].map(count);
+        let numbers = [verdict.expected, lost, doubled, wrong, verdict.unknown, verdict.unknown_and_absent];
+        let example = verdict.findings.first().map(|(_, object)| object.clone());
+        table.add_row([name.to_string()].into_iter().chain(numbers.map(|number| number.to_string())).chain(example));
+    }
+    table
 }
