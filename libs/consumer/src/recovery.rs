@@ -140,7 +140,8 @@ impl<'a, C: Claim> Recovery<'a, C> {
         let was_truncated = journal::has_lately_been_truncated(&mut tx).await?;
         drop(tx);
 
-        // The broker may have been restored too, and have other messages where the ledger says that it has read.
+        // The broker may have been restored too, and have other messages where the ledger says that it has read. The
+        // ledger keeps those spans, so the regular check finds them too, and records the gap.
         let extent = stream.inspect().await?;
         rewrites::find((stream, &consumer.name), &extent, &mut recorded, &mut Default::default()).await?;
         let is_brokers_loss = earlier.is_none() && was_truncated;
@@ -148,8 +149,8 @@ impl<'a, C: Claim> Recovery<'a, C> {
         let Comparison { unread, has_forgotten, expired } = compare(&recorded, &extent, &acknowledged);
         let mut blind_until = None;
         for Stretch { partition, offsets } in expired {
-            let oldest = stream.stored_at(&consumer.name, partition, offsets.end).await?;
-            blind_until = blind_until.max(oldest.or(Some(Timestamp::now())));
+            let mut oldest = stream.stored_at(&consumer.name, partition, [offsets.end].into()).await?;
+            blind_until = blind_until.max(oldest.remove(&offsets.end).or(Some(Timestamp::now())));
         }
         let newest_read = recorded.iter().map(|(_, span)| span.last_at).max().unwrap_or(began);
         let is_restored = has_forgotten || earlier.is_some();

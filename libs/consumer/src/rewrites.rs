@@ -8,11 +8,12 @@ use jiff::{SignedDuration, Timestamp};
 use ledger::journal::Gap;
 use stream::{Error, Extent, Partition, Stream};
 
-/// By partition, where it ended when its spans were last found true. While that stays, nothing is read again.
-pub(crate) type Checked = HashMap<i32, (i64, Timestamp)>;
+/// By partition, where it ended and which spans were last found true. While that stays, nothing is read again.
+pub(crate) type Checked = HashMap<i32, (i64, Vec<Span>)>;
 
-/// Messages that come again also make the offsets go back, and each witness costs a read.
-const STEPS_BACK: usize = 16;
+/// Of a partition, in one check. Only a sparse backlog has more breaks, and a loss cannot hide among its old ones: a message
+/// that took the place of one that was read is recent.
+const MAX_WITNESSES: usize = 1000;
 
 /// Takes what the broker no longer has out of `recorded`, and gives a gap for each partition that has lost something.
 pub(crate) async fn find(
@@ -25,21 +26,23 @@ pub(crate) async fn find(
     for partition @ &Partition { number, first, next, .. } in &extent.partitions {
         let is_own = |(id, span): &(String, Span)| *id == extent.stream_id && span.partition == number;
         let spans = Vec::from_iter(recorded.iter().filter(|entry| is_own(entry)).map(|(_, span)| span.clone()));
-        let state = (next, spans.iter().map(|span| span.last_at).max().unwrap_or_default());
+        let state = (next, spans);
         if checked.get(&number) == Some(&state) {
             continue;
         }
-        let (stored_at, mut lost_until) = (|offset| stream.stored_at(consumer, number, offset), None);
-        for span in witnesses(spans, partition) {
+        let witnesses = witnesses(state.1.clone(), partition);
+        let times = stream.stored_at(consumer, number, witnesses.iter().map(|span| span.last).collect()).await?;
+        let is_false = |span: &&Span| {
             // PostgreSQL keeps microseconds.
-            let differs = |at: Timestamp| at.duration_since(span.last_at).abs() > SignedDuration::from_micros(1);
-            if span.last >= next || stored_at(span.last).await?.is_some_and(differs) {
-                lost_until = lost_until.max(Some(span.last_at));
-            }
-        }
-        let Some(lost_until) = lost_until else {
+            let differs = |at: &Timestamp| at.duration_since(span.last_at).abs() > SignedDuration::from_micros(1);
+            span.last >= next || times.get(&span.last).is_some_and(differs)
+        };
+        let Some(lost_until) = witnesses.iter().filter(is_false).map(|span| span.last_at).max() else {
             checked.insert(number, state);
             continue;
+        };
+        let stored_at = async |offset: i64| {
+            Ok::<_, Error>(stream.stored_at(consumer, number, [offset].into()).await?.remove(&offset))
         };
 
         // The messages that took the place of the lost ones were stored after all of those.
@@ -64,31 +67,44 @@ pub(crate) async fn find(
     Ok(gaps)
 }
 
-/// The spans whose last message is worth comparing. Of those since the last check, these are the oldest, the newest, the
-/// one before the longest silence, during which the broker could have been away, and those after which the offsets went back.
+/// The spans whose last message is compared: the newest, and each that a break follows. The last span that was read before a
+/// loss is always among them. What is read after it either has other offsets than those that come next, or was stored after
+/// the silence of a broker that was away. So the spans in between need no read of their own.
 fn witnesses(mut spans: Vec<Span>, partition: &Partition) -> Vec<Span> {
     spans.retain(|span| span.last >= partition.next || (span.last >= partition.first && span.last_at != Span::NO_TIME));
-    spans.sort_by_key(|span| span.last_at);
-    let before_silence = spans.windows(2).max_by_key(|pair| pair[1].last_at.duration_since(pair[0].last_at));
-    let beyond_end = spans.iter().rfind(|span| span.last >= partition.next);
-    let chosen = [spans.first(), before_silence.map(|pair| &pair[0]), spans.last(), beyond_end];
-    let before_step_back = spans.windows(2).rev().filter(|pair| pair[1].first <= pair[0].last).map(|pair| &pair[0]);
-    let mut chosen = Vec::from_iter(chosen.into_iter().flatten().chain(before_step_back.take(STEPS_BACK)).cloned());
-    chosen.dedup();
-    chosen
+    spans.sort_by_key(|span| (span.last_at, span.last));
+    let ends_run = |(index, span): &(usize, &Span)| {
+        let goes_on = |later: &Span| span.goes_on_with(later.first, later.first_at);
+        span.last >= partition.next || !spans.get(index + 1).is_some_and(goes_on)
+    };
+    spans.iter().enumerate().rev().filter(ends_run).take(MAX_WITNESSES).map(|(_, span)| span.clone()).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    /// Each span has its offsets and the tenth of a second in which it was stored. Gives the witnesses' places in the list.
+    fn chosen(spans: &[(i64, i64, i64)]) -> Vec<usize> {
+        let at = |tenths: i64| Timestamp::from_millisecond(tenths * 100).unwrap();
+        let span = |&(first, last, time)| Span { partition: 0, first, last, first_at: at(time), last_at: at(time) };
+        let spans = Vec::from_iter(spans.iter().map(span));
+        let witnesses = witnesses(spans.clone(), &Partition { number: 0, origin: 1, first: 1, next: 100 });
+        (0..spans.len()).filter(|index| witnesses.contains(&spans[*index])).collect()
+    }
+
     #[test]
-    fn a_loss_that_is_quickly_refilled_has_a_witness() {
-        let at = |second| Timestamp::from_second(second).unwrap();
-        let span = |(first, last, time)| Span { partition: 0, first, last, first_at: at(time), last_at: at(time) };
-        // After a long silence, the offsets from 21 are read, lost, and read again.
-        let spans = [(1, 10, 100), (11, 20, 150), (21, 30, 151), (21, 25, 152), (26, 40, 153)].map(span);
-        let chosen = witnesses(spans.to_vec(), &Partition { number: 0, origin: 1, first: 1, next: 41 });
-        assert!(chosen.contains(&spans[2]));
+    fn steady_reading_costs_one_witness() {
+        assert_eq!(chosen(&[(1, 10, 10), (11, 20, 11), (21, 30, 12)]), [2]);
+    }
+
+    #[test]
+    fn offsets_that_are_read_lost_and_read_again_have_a_witness() {
+        assert_eq!(chosen(&[(1, 20, 10), (21, 30, 11), (21, 25, 12), (26, 40, 13)]), [1, 3]);
+    }
+
+    #[test]
+    fn a_loss_that_the_consumer_read_across_has_a_witness_though_a_longer_outage_followed() {
+        assert_eq!(chosen(&[(1, 20, 10), (21, 30, 11), (31, 40, 50), (41, 50, 51), (51, 60, 900)]), [1, 3, 4]);
     }
 }

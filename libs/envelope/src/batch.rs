@@ -45,6 +45,14 @@ pub struct Span {
 impl Span {
     /// The time of a position whose message is not known.
     pub const NO_TIME: Timestamp = Timestamp::UNIX_EPOCH;
+
+    /// A broker that has lost messages was away for longer than this.
+    const SILENCE: SignedDuration = SignedDuration::from_millis(500);
+
+    /// Whether a message follows the span with no sign that the broker could have lost the span's end in between.
+    pub fn goes_on_with(&self, offset: i64, stored_at: Timestamp) -> bool {
+        offset == self.last + 1 && stored_at.duration_since(self.last_at) < Self::SILENCE
+    }
 }
 
 pub struct Undecodable {
@@ -103,7 +111,7 @@ impl Batch {
 
     fn cover(&mut self, Position { partition, offset, stored_at }: Position) {
         match self.spans.iter_mut().rfind(|span| span.partition == partition) {
-            Some(span) if (span.last..=span.last + 1).contains(&offset) => {
+            Some(span) if (span.last, span.last_at) == (offset, stored_at) || span.goes_on_with(offset, stored_at) => {
                 (span.last, span.last_at) = (offset, stored_at)
             }
             _ => self.spans.push(Span {
@@ -158,6 +166,15 @@ mod tests {
             assert_eq!(corrected(Origin::default(), received, stored), expected.map(at), "{received} {stored}");
         }
         assert_eq!(corrected(Origin::Replay, -9000, -5), None);
+    }
+
+    #[test]
+    fn a_span_ends_where_the_broker_could_have_lost_messages() {
+        let mut batch = Batch::new("");
+        for (offset, second) in [(1, 1), (2, 1), (2, 1), (3, 9), (4, 9), (4, 20)] {
+            batch.cover(Position { partition: 0, offset, stored_at: Timestamp::from_second(second).unwrap() });
+        }
+        assert_eq!(Vec::from_iter(batch.spans.iter().map(|span| (span.first, span.last))), [(1, 2), (3, 4), (4, 4)]);
     }
 
     #[test]

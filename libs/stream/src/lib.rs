@@ -8,7 +8,11 @@ mod publisher;
 mod security;
 mod settings;
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    sync::Arc,
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -69,6 +73,9 @@ pub struct Backlog {
     pub oldest: Option<Timestamp>,
 }
 
+/// By offset, when a message was stored.
+pub type Times = BTreeMap<i64, Timestamp>;
+
 #[async_trait]
 pub trait Stream: Send + Sync {
     /// The kind of broker and the stream's name, for traces.
@@ -99,8 +106,8 @@ pub trait Stream: Send + Sync {
     /// Reads one batch from the start of `offsets`, without moving the consumer. It leaves out what has expired.
     async fn read(&self, consumer: &str, partition: i32, offsets: Range<i64>) -> Result<Batch, Error>;
 
-    /// When the message at this offset was stored, if there is one. It tells a message from a later one in the same place.
-    async fn stored_at(&self, consumer: &str, partition: i32, offset: i64) -> Result<Option<Timestamp>, Error>;
+    /// When the messages at these offsets were stored, for those that exist. It tells a message from a later one in its place.
+    async fn stored_at(&self, consumer: &str, partition: i32, offsets: BTreeSet<i64>) -> Result<Times, Error>;
 }
 
 /// After an error, close the subscription and make a new one.

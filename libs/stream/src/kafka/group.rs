@@ -76,10 +76,12 @@ impl Drop for Member {
     }
 }
 
+pub(super) fn stored_at(record: &BorrowedMessage) -> Timestamp {
+    record.timestamp().to_millis().and_then(|time| Timestamp::from_millisecond(time).ok()).unwrap_or_default()
+}
+
 pub(super) fn add(batch: &mut Batch, record: &BorrowedMessage) {
-    let stored_at =
-        record.timestamp().to_millis().and_then(|time| Timestamp::from_millisecond(time).ok()).unwrap_or_default();
-    let position = Position { partition: record.partition(), offset: record.offset(), stored_at };
+    let position = Position { partition: record.partition(), offset: record.offset(), stored_at: stored_at(record) };
     batch.push(position, Bytes::copy_from_slice(record.payload().unwrap_or_default()));
 }
 

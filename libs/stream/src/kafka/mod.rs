@@ -10,7 +10,7 @@ mod observer;
 mod offsets;
 
 use std::{
-    collections::{BTreeMap, HashMap, hash_map::Entry},
+    collections::{BTreeMap, BTreeSet, HashMap, hash_map::Entry},
     ops::Range,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -19,7 +19,6 @@ use std::{
 use async_trait::async_trait;
 use envelope::Batch;
 use futures_util::future::try_join_all;
-use jiff::Timestamp;
 use rdkafka::{
     error::{KafkaError, KafkaResult},
     producer::{FutureProducer, FutureRecord, Producer},
@@ -30,7 +29,7 @@ use self::{
     client::{Clients, Context},
     observer::Observer,
 };
-use crate::{Backlog, Error, Extent, Outgoing, Partition, Settings, Stream, Subscription, security::Access};
+use crate::{Backlog, Error, Extent, Outgoing, Partition, Settings, Stream, Subscription, Times, security::Access};
 
 /// For each question to the cluster.
 const PATIENCE: Duration = Duration::from_secs(4);
@@ -218,8 +217,7 @@ impl Stream for Kafka {
         self.observe((consumer, true), move |observer, topic| observer.read(topic, &topic_id, partition, offsets)).await
     }
 
-    async fn stored_at(&self, consumer: &str, partition: i32, offset: i64) -> Result<Option<Timestamp>, Error> {
-        let read = move |observer: &Observer, topic: &str| observer.read(topic, "", partition, offset..offset + 1);
-        Ok(self.observe((consumer, false), read).await?.spans.first().map(|span| span.last_at))
+    async fn stored_at(&self, consumer: &str, partition: i32, offsets: BTreeSet<i64>) -> Result<Times, Error> {
+        self.observe((consumer, false), move |observer, topic| observer.stored_at(topic, partition, &offsets)).await
     }
 }

@@ -1,7 +1,7 @@
 //! Looks at one group, and at the records that it reads, from outside.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     ops::Range,
     sync::Mutex,
     time::Duration,
@@ -14,10 +14,14 @@ use rdkafka::{
     client::Client,
     consumer::{BaseConsumer, Consumer},
     error::{KafkaError, KafkaResult, RDKafkaErrorCode},
+    message::BorrowedMessage,
 };
 
 use super::{PATIENCE, client::Context, group, offsets};
-use crate::{Backlog, Partition};
+use crate::{Backlog, Partition, Times};
+
+/// Reading so many records that are not wanted is quicker than starting again after them.
+const READ_ACROSS: i64 = 16;
 
 /// Its questions block.
 pub(super) struct Observer {
@@ -83,15 +87,9 @@ impl Observer {
         self.with(|consumer| {
             let (first, end) = consumer.fetch_watermarks(topic, partition, PATIENCE)?;
             let (mut batch, mut next, end) = (Batch::new(topic_id), offsets.start.max(first), offsets.end.min(end));
-            let mut start = TopicPartitionList::new();
-            start.add_partition_offset(topic, partition, Offset::Offset(next))?;
-            consumer.assign(&start)?;
+            start_at(consumer, topic, partition, next)?;
             while next < end && !batch.is_full() {
-                let timeout = KafkaError::MessageConsumption(RDKafkaErrorCode::OperationTimedOut);
-                let record = match consumer.poll(PATIENCE).ok_or(timeout)? {
-                    Err(KafkaError::PartitionEOF(_)) => None,
-                    record => Some(record?).filter(|record| record.offset() < end),
-                };
+                let record = next_record(consumer)?.filter(|record| record.offset() < end);
                 // Another producer's transactions leave offsets without a record.
                 let found = record.as_ref().map_or(end, Message::offset);
                 (next..found).for_each(|offset| batch.pass(partition, offset));
@@ -100,6 +98,39 @@ impl Observer {
             }
             Ok(batch)
         })
+    }
+
+    pub fn stored_at(&self, topic: &str, partition: i32, offsets: &BTreeSet<i64>) -> KafkaResult<Times> {
+        self.with(|consumer| {
+            let (first, end) = consumer.fetch_watermarks(topic, partition, PATIENCE)?;
+            let (mut times, mut next) = (Times::new(), None);
+            for &wanted in offsets.iter().filter(|offset| (first..end).contains(offset)) {
+                if next.is_none_or(|next| wanted - next > READ_ACROSS) {
+                    start_at(consumer, topic, partition, wanted)?;
+                }
+                while next.is_none_or(|next| next <= wanted) {
+                    let record = next_record(consumer)?;
+                    next = Some(record.as_ref().map_or(end, |record| record.offset() + 1));
+                    let record = record.filter(|record| offsets.contains(&record.offset()));
+                    times.extend(record.map(|record| (record.offset(), group::stored_at(&record))));
+                }
+            }
+            Ok(times)
+        })
+    }
+}
+
+fn start_at(consumer: &BaseConsumer<Context>, topic: &str, partition: i32, offset: i64) -> KafkaResult<()> {
+    let mut start = TopicPartitionList::new();
+    start.add_partition_offset(topic, partition, Offset::Offset(offset))?;
+    consumer.assign(&start)
+}
+
+/// Nothing at the end of the partition.
+fn next_record(consumer: &BaseConsumer<Context>) -> KafkaResult<Option<BorrowedMessage<'_>>> {
+    match consumer.poll(PATIENCE).ok_or(KafkaError::MessageConsumption(RDKafkaErrorCode::OperationTimedOut))? {
+        Err(KafkaError::PartitionEOF(_)) => Ok(None),
+        record => record.map(Some),
     }
 }
 

@@ -1,6 +1,6 @@
 //! Reading messages by their sequence. It needs no consumer, and so no permission to make one.
 
-use std::ops::Range;
+use std::{collections::BTreeSet, ops::Range};
 
 use async_nats::jetstream::stream::{RawMessageErrorKind, Stream};
 use bytes::Bytes;
@@ -8,7 +8,7 @@ use envelope::{Batch, Position};
 use futures_util::{StreamExt, TryStreamExt};
 
 use super::{bundle::unpack, timestamp, unavailable};
-use crate::Error;
+use crate::{Error, Times};
 
 /// Each can be as large as the largest event.
 const AT_ONCE: usize = 3;
@@ -22,6 +22,11 @@ pub(super) async fn message(stream: &Stream, offset: i64) -> Result<Option<(Posi
         Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => Ok(None),
         Err(error) => Err(unavailable(error)),
     }
+}
+
+pub(super) async fn times(stream: &Stream, offsets: BTreeSet<i64>) -> Result<Times, Error> {
+    let messages = futures_util::stream::iter(offsets).map(|offset| message(stream, offset)).buffered(AT_ONCE);
+    messages.try_filter_map(async |found| Ok(found.map(|(at, _)| (at.offset, at.stored_at)))).try_collect().await
 }
 
 pub(super) async fn batch(stream: &Stream, stream_id: &str, offsets: Range<i64>) -> Result<Batch, Error> {

@@ -7,7 +7,12 @@ mod pull;
 mod safety;
 mod syncs;
 
-use std::{collections::BTreeMap, error::Error as StdError, ops::Range, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    error::Error as StdError,
+    ops::Range,
+    time::Duration,
+};
 
 use async_nats::{
     Client, ConnectErrorKind, ConnectOptions,
@@ -24,7 +29,7 @@ use envelope::Batch;
 use jiff::Timestamp;
 use tokio::sync::OnceCell;
 
-use crate::{Backlog, Error, Extent, Outgoing, Partition, Settings, Stream, Subscription, security::Access};
+use crate::{Backlog, Error, Extent, Outgoing, Partition, Settings, Stream, Subscription, Times, security::Access};
 
 /// The stream's creation time can change in a restart, so it carries an ID in its metadata under this name.
 const ID: &str = "hooklatch.id";
@@ -197,8 +202,8 @@ impl Stream for Nats {
         get::batch(&stream, &self.extent(stream.cached_info()).await?.stream_id, offsets).await
     }
 
-    async fn stored_at(&self, _: &str, _: i32, offset: i64) -> Result<Option<Timestamp>, Error> {
-        Ok(get::message(&self.stream().await?, offset).await?.map(|(position, _)| position.stored_at))
+    async fn stored_at(&self, _: &str, _: i32, offsets: BTreeSet<i64>) -> Result<Times, Error> {
+        get::times(&self.stream().await?, offsets).await
     }
 }
 
