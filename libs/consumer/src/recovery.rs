@@ -3,7 +3,7 @@
 //!
 //! A recovery runs whenever the ledger is unverified, which is after every start of PostgreSQL. It reads the marks in
 //! whatever the ledger has not read. If the ledger knows them all, and lacks nothing that was acknowledged, that is the end.
-//! Otherwise it claims those messages, and reads the marks once more for the actions that this has made.
+//! Otherwise it claims those messages, and reads the batches with its marks once more, for the actions that this has made.
 //!
 //! Every step can be repeated. After an error a recovery goes on where it was, and after a crash of the process or of
 //! PostgreSQL it starts over. Replicas take turns only to save work: two recoveries at once do no harm.
@@ -157,8 +157,7 @@ impl<'a, C: Claim> Recovery<'a, C> {
         let (restored_to, mut stretches) = earlier.unwrap_or((newest_read, Vec::new()));
         stretches.extend(unread.iter().cloned());
         let stretches = merge(stretches);
-        let readings =
-            [(Reading::MarksBefore, &stretches), (Reading::Events, &unread), (Reading::MarksAfter, &stretches)];
+        let readings = [(Reading::MarksBefore, &stretches), (Reading::Events, &unread)];
         let each = |(reading, stretches): (Reading, &Vec<Stretch>)| {
             ledger::column(stretches, |stretch| (reading, stretch.clone()))
         };
@@ -196,8 +195,9 @@ impl<'a, C: Claim> Recovery<'a, C> {
                     None => manifest.insert(in_time(read).await?),
                 };
                 self.claim_again(batch, manifest).await?;
-            } else {
-                self.recall(&batch, reading == Reading::MarksAfter).await?;
+            } else if self.recall(&batch, reading == Reading::MarksAfter).await? && reading == Reading::MarksBefore {
+                let offsets = self.readings[0].1.offsets.start..stretch.offsets.start;
+                self.readings.push_back((Reading::MarksAfter, Stretch { offsets, ..stretch }));
             }
             self.readings[0].1 = stretch;
         }
@@ -215,7 +215,8 @@ impl<'a, C: Claim> Recovery<'a, C> {
         Ok(())
     }
 
-    async fn recall(&mut self, batch: &Batch, is_last_reading: bool) -> Result<(), Error> {
+    /// Gives whether the batch has any marks of this consumer.
+    async fn recall(&mut self, batch: &Batch, is_last_reading: bool) -> Result<bool, Error> {
         let mut marks = Vec::<Mark>::new();
         for envelope in batch.marks.iter().filter(|envelope| envelope.marks_of == self.consumer.name) {
             marks.extend(marks::decode(&envelope.payload().unwrap_or_default())?);
@@ -225,7 +226,7 @@ impl<'a, C: Claim> Recovery<'a, C> {
             let recovered = ledger::patiently(recall).await?;
             self.note(recovered).await?;
         }
-        Ok(())
+        Ok(!marks.is_empty())
     }
 
     /// Takes a batch off the front of the stretch.

@@ -101,7 +101,7 @@ impl Consumer {
             if earlier.stream_id != current.stream_id {
                 return Ok(current);
             }
-            found = rewrites::find((stream, &self.name), &current, &mut recorded, checked).await?;
+            found = tx.during(rewrites::find((stream, &self.name), &current, &mut recorded, checked)).await??;
             let is_forgotten = |stretch: &restores::Stretch| {
                 acknowledged.get(&stretch.partition).is_some_and(|acknowledged| stretch.offsets.start < *acknowledged)
             };

@@ -135,6 +135,17 @@ impl Transaction {
         sqlx::query_scalar(qualify(sql, self.schema()))
     }
 
+    /// Waits for work that does not use the transaction, and keeps the server from ending that as idle meanwhile.
+    pub async fn during<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Error> {
+        let mut work = std::pin::pin!(work);
+        loop {
+            match tokio::time::timeout(PATIENCE, &mut work).await {
+                Ok(result) => return Ok(result),
+                Err(_) => _ = self.inner.execute("select").await?,
+            }
+        }
+    }
+
     /// Ends the transaction and its connection, so that the pool makes a new one. It is the server that ends it, as
     /// PgBouncer would keep its own.
     pub(crate) async fn discard_connection(&mut self) {

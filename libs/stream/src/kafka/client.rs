@@ -202,7 +202,7 @@ impl Clients {
             ("auto.offset.reset", "error"),
             ("fetch.wait.max.ms", "20"),
             ("queued.max.messages.kbytes", "4096"),
-            // About one batch, compressed. Whatever is fetched beyond that is inflated and thrown away.
+            // About one batch, compressed. Whatever is fetched beyond that is inflated, and waits in memory.
             ("max.partition.fetch.bytes", if is_bulk { "131072" } else { "1024" }),
             ("queued.min.messages", if is_bulk { "1000" } else { "1" }),
         ];

@@ -58,10 +58,7 @@ impl Member {
         while let Some(received) = next {
             match received {
                 Ok(record) => add(&mut self.batch, &record),
-                // librdkafka gets over the loss of a broker by itself.
-                Err(KafkaError::MessageConsumption(
-                    RDKafkaErrorCode::BrokerTransportFailure | RDKafkaErrorCode::AllBrokersDown,
-                )) => {}
+                Err(error) if is_passing(&error) => {}
                 Err(error) => return Err(self.kafka.failure(error)),
             }
             next = (!self.batch.is_full()).then(|| self.consumer.recv().now_or_never()).flatten();
@@ -74,6 +71,12 @@ impl Drop for Member {
     fn drop(&mut self) {
         self.consumer.context().leave();
     }
+}
+
+/// librdkafka gets over the loss of a broker by itself.
+pub(super) fn is_passing(error: &KafkaError) -> bool {
+    use RDKafkaErrorCode::{AllBrokersDown, BrokerTransportFailure};
+    matches!(error, KafkaError::MessageConsumption(BrokerTransportFailure | AllBrokersDown))
 }
 
 pub(super) fn stored_at(record: &BorrowedMessage) -> Timestamp {

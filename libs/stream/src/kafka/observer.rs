@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
     ops::Range,
     sync::Mutex,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use envelope::Batch;
@@ -27,9 +27,13 @@ const READ_ACROSS: i64 = 16;
 pub(super) struct Observer {
     /// It is only taken when the observer is dropped.
     consumer: Option<BaseConsumer<Context>>,
-    /// The consumer has one assignment, so it answers one question at a time.
-    turn: Mutex<()>,
+    /// The consumer has one assignment, so it answers one question at a time. It keeps that only after a read that has
+    /// more to come, as starting again costs far more than a batch does.
+    turn: Mutex<Option<Bookmark>>,
 }
+
+/// A topic's ID, a partition and the next offset.
+type Bookmark = (String, i32, i64);
 
 impl Observer {
     pub fn new(consumer: BaseConsumer<Context>) -> Self {
@@ -45,11 +49,29 @@ impl Observer {
     }
 
     fn with<T>(&self, work: impl FnOnce(&BaseConsumer<Context>) -> KafkaResult<T>) -> KafkaResult<T> {
-        let (_turn, consumer) = (self.turn.lock().unwrap(), self.consumer());
-        // Connection errors queue up until they are polled.
-        while consumer.poll(Duration::ZERO).is_some() {}
-        let result = work(consumer);
-        consumer.unassign()?;
+        self.resuming(None, |consumer, _| Ok((work(consumer)?, None)))
+    }
+
+    /// `work` is told whether the consumer is still at `place`, and gives the place at which to leave it.
+    fn resuming<T>(
+        &self,
+        place: Option<Bookmark>,
+        work: impl FnOnce(&BaseConsumer<Context>, bool) -> KafkaResult<(T, Option<Bookmark>)>,
+    ) -> KafkaResult<T> {
+        let (mut bookmark, consumer) = (self.turn.lock().unwrap(), self.consumer());
+        let is_there = bookmark.take().is_some_and(|bookmark| Some(bookmark) == place);
+        if !is_there {
+            consumer.unassign()?;
+            // Connection errors queue up until they are polled.
+            while consumer.poll(Duration::ZERO).is_some() {}
+        }
+        let result = work(consumer, is_there).map(|(result, next)| {
+            *bookmark = next;
+            result
+        });
+        if bookmark.is_none() {
+            consumer.unassign()?;
+        }
         result
     }
 
@@ -84,10 +106,12 @@ impl Observer {
     }
 
     pub fn read(&self, topic: &str, topic_id: &str, partition: i32, offsets: Range<i64>) -> KafkaResult<Batch> {
-        self.with(|consumer| {
+        self.resuming(Some((topic_id.into(), partition, offsets.start)), |consumer, is_there| {
             let (first, end) = consumer.fetch_watermarks(topic, partition, PATIENCE)?;
             let (mut batch, mut next, end) = (Batch::new(topic_id), offsets.start.max(first), offsets.end.min(end));
-            start_at(consumer, topic, partition, next)?;
+            if !is_there || next != offsets.start {
+                start_at(consumer, topic, partition, next)?;
+            }
             while next < end && !batch.is_full() {
                 let record = next_record(consumer)?.filter(|record| record.offset() < end);
                 // Another producer's transactions leave offsets without a record.
@@ -96,7 +120,7 @@ impl Observer {
                 record.iter().for_each(|record| group::add(&mut batch, record));
                 next = found + 1;
             }
-            Ok(batch)
+            Ok((batch, (next < end).then(|| (topic_id.into(), partition, next))))
         })
     }
 
@@ -128,9 +152,14 @@ fn start_at(consumer: &BaseConsumer<Context>, topic: &str, partition: i32, offse
 
 /// Nothing at the end of the partition.
 fn next_record(consumer: &BaseConsumer<Context>) -> KafkaResult<Option<BorrowedMessage<'_>>> {
-    match consumer.poll(PATIENCE).ok_or(KafkaError::MessageConsumption(RDKafkaErrorCode::OperationTimedOut))? {
-        Err(KafkaError::PartitionEOF(_)) => Ok(None),
-        record => record.map(Some),
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let polled = consumer.poll(deadline.saturating_duration_since(Instant::now()));
+        match polled.ok_or(KafkaError::MessageConsumption(RDKafkaErrorCode::OperationTimedOut))? {
+            Err(KafkaError::PartitionEOF(_)) => return Ok(None),
+            Err(error) if group::is_passing(&error) => {}
+            record => return record.map(Some),
+        }
     }
 }
 
