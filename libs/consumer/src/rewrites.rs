@@ -52,10 +52,9 @@ pub(crate) async fn find(
             let is_new = stored_at(middle).await?.is_some_and(|at| at > lost_until + SignedDuration::from_micros(1));
             range = if is_new { range.start..middle } else { middle + 1..range.end };
         }
-        let (lost_from, last_kept) =
-            (range.start, if range.start > first { stored_at(range.start - 1).await? } else { None });
-        let is_lost =
-            |entry: &(String, Span)| is_own(entry) && entry.1.first_at <= lost_until && entry.1.last >= lost_from;
+        let lost_from = witnesses.iter().filter(is_false).map(|span| span.last).fold(range.start, i64::min);
+        let last_kept = if lost_from > first { stored_at(lost_from - 1).await? } else { None };
+        let is_lost = |entry: &(String, Span)| is_own(entry) && has_lost(&entry.1, lost_from, lost_until);
         let oldest = recorded.iter().filter(|entry| is_lost(entry)).map(|(_, span)| span.first_at).min();
         for (_, span) in recorded.iter_mut().filter(|entry| is_lost(entry)) {
             (span.last, span.last_at) = (lost_from - 1, last_kept.unwrap_or(Span::NO_TIME));
@@ -65,6 +64,12 @@ pub(crate) async fn find(
         gaps.push(Gap { kind: "truncated", partition: Some(number), messages: None, after, before });
     }
     Ok(gaps)
+}
+
+/// Whether the span has messages that were lost, and not only those that took their place. On a Kafka topic that keeps the
+/// producers' times, a span's first message can be newer than its last.
+fn has_lost(span: &Span, lost_from: i64, lost_until: Timestamp) -> bool {
+    span.last >= lost_from && span.first_at.min(span.last_at) <= lost_until
 }
 
 /// The spans whose last message is compared: the newest, and each that a break follows. The last span that was read before a
@@ -91,6 +96,21 @@ mod tests {
         let spans = Vec::from_iter(spans.iter().map(span));
         let witnesses = witnesses(spans.clone(), &Partition { number: 0, origin: 1, first: 1, next: 100 });
         (0..spans.len()).filter(|index| witnesses.contains(&spans[*index])).collect()
+    }
+
+    #[test]
+    fn a_span_whose_times_are_out_of_order_is_lost_too() {
+        let at = |milliseconds| Timestamp::from_millisecond(milliseconds).unwrap();
+        let span = |first_at, last_at| Span {
+            partition: 0,
+            first: 20,
+            last: 30,
+            first_at: at(first_at),
+            last_at: at(last_at),
+        };
+        assert!(has_lost(&span(1050, 1000), 10, at(1000)));
+        assert!(!has_lost(&span(9000, 8950), 10, at(1000)));
+        assert!(!has_lost(&span(900, 1000), 31, at(1000)));
     }
 
     #[test]
