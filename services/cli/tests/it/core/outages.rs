@@ -18,6 +18,12 @@ async fn case_13_without_the_broker_the_answer_is_503_and_the_services_outlive_i
     let (all, access) = (rig.serve("all").await, rig.serve("effect access").await);
 
     rig.broker.nodes[0].signal(Signal::SIGSTOP);
+    // On a busy machine, some of its threads go on for a moment.
+    let threads = format!("/proc/{}/task", rig.broker.nodes[0].id().unwrap());
+    let has_stopped = |thread: std::fs::DirEntry| {
+        std::fs::read_to_string(thread.path().join("status")).unwrap().contains("T (stopped)")
+    };
+    eventually(true, async || std::fs::read_dir(&threads).unwrap().flatten().all(has_stopped)).await;
     expect_503(&all).await;
     rig.broker.kill(0);
     expect_503(&all).await;

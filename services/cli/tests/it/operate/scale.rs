@@ -132,7 +132,7 @@ async fn a_claim_takes_at_most_five_round_trips() {
     let transactions = rig.postgres.logged_transactions();
     let most = ["inbox", "effect_contacts", "effect_mail", "effect_orders"].map(|schema| {
         let is_claim =
-            |statements: &&Vec<String>| statements.concat().contains(&format!("hooklatch_{schema}.positions"));
+            |statements: &&Vec<String>| statements.concat().contains(&format!("insert into hooklatch_{schema}.keys"));
         // The first also prepares its statements.
         transactions.iter().filter(is_claim).skip(4).map(Vec::len).max()
     });
