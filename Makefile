@@ -26,7 +26,7 @@ test: tools ## Run the tests, which start their own servers
 test-all: test test-chart test-chaos ## Also test on Kafka, in Chromium, with Jaeger, the chart, the examples and a short crash campaign
 	@scripts/tools.sh .tools kafka python chromium jaeger pgbouncer
 	cargo test --locked --workspace --test it -- --ignored --skip benchmark
-	HOOKLATCH_TEST_STREAM=kafka cargo test --locked --workspace --test it -- --include-ignored core:: streams:: operate::replays operate::traces recovery:: production::restores --skip case_51 --skip streams::managed --skip a_slow_consumer
+	HOOKLATCH_TEST_STREAM=kafka cargo test --locked --workspace --test it -- --include-ignored core:: streams:: operate::replays operate::traces recovery:: production::restores workflows::chains workflows::publish workflows::waits --skip benchmark --skip case_51 --skip streams::managed --skip a_slow_consumer
 
 test-model: tools ## The model test at length: ten million commands in memory, and a thousand lives on PostgreSQL; also MODEL_SEED=2
 	MODEL_STEPS=10000000 MODEL_LIVES=1000 cargo test --locked --release -p hooklatch-model -- --nocapture

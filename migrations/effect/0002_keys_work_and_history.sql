@@ -21,6 +21,10 @@ create table {schema}.work (
     received_at timestamptz not null,
     -- When it is next to be attempted, to lose its lease, to be looked up, or to have its provider read.
     due_at timestamptz,
+    -- When it is next to be prepared, while it waits behind its gate.
+    prepare_at timestamptz,
+    -- When its delay or its wait for an event ends, if it has either.
+    ready_at timestamptz,
     first_attempt_at timestamptz,
     attempt_at timestamptz,
     lane bigint not null,
@@ -33,11 +37,15 @@ create table {schema}.work (
     has_business_key boolean not null,
     is_replayed boolean not null,
     in_doubt boolean not null,
+    fetches boolean not null,
+    is_cancellable boolean not null,
+    is_failing boolean not null,
     state text not null,
     source text not null,
     event_id text not null,
     rule text not null,
     revision text not null,
+    item text,
     reason text,
     reason_data json,
     owner text,
@@ -47,6 +55,44 @@ create index work_due on {schema}.work (state, is_replayed, due_at) where due_at
 create index work_by_lane on {schema}.work (lane, is_replayed, due_at) where state = 'pending' and due_at is not null;
 create index work_of_resource on {schema}.work (resource) where resource is not null;
 create index work_by_state on {schema}.work (state, created_at);
+create index work_to_prepare on {schema}.work (fetches, is_cancellable, prepare_at) where prepare_at is not null;
+create index work_failing on {schema}.work (greatest(created_at, ready_at)) where is_failing;
+
+-- The newest event for each value of a rule's `wait_for` or `cancel_on`, and the actions that listen for one.
+create table {schema}.signals (
+    signal uuid primary key,
+    -- Rises each time that a transaction locks the signal, which it must do to give it or to listen for it.
+    turn bigint not null default 0,
+    updated_at timestamptz not null default now(),
+    subject_key uuid,
+    heard json,
+    body text
+) with (fillfactor = 90);
+create index signals_by_age on {schema}.signals (updated_at);
+create index signals_by_subject on {schema}.signals (subject_key) where subject_key is not null;
+create table {schema}.listeners (
+    signal uuid,
+    effect_key uuid,
+    primary key (signal, effect_key)
+);
+
+-- The facts of one transaction, as a bundle of envelopes. They stay for a day after they were relayed to the stream, in case
+-- the broker loses them.
+create table {schema}.facts (
+    number bigint generated always as identity primary key,
+    relayed_at timestamptz,
+    subjects uuid[] not null,
+    bundle bytea not null
+) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000, toast_tuple_target = 256);
+alter table {schema}.facts alter column bundle set storage external;
+create index facts_to_relay on {schema}.facts (number) where relayed_at is null;
+create index facts_by_age on {schema}.facts (relayed_at) where relayed_at is not null;
+
+-- By source, when the next fetch that any process reserves may start.
+create table {schema}.fetch_pace (
+    source text primary key,
+    next_at timestamptz not null
+) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000);
 
 -- One row: when the last call that any process has reserved under `rate` is to start.
 create table {schema}.pace (
@@ -159,18 +205,20 @@ where outcome is not null;
 
 -- `listed_at` is what lists are ordered by: when the action was created, or once it is finished when it was filed.
 create view {schema}.unfinished_actions as
-select effect_key, event_key, resource, created_at, case when state in ('pending', 'running') then due_at end as due_at,
+select effect_key, event_key, resource, created_at,
+    case when state in ('pending', 'running') then coalesce(due_at, prepare_at) end as due_at,
     first_attempt_at, attempt_at, null::timestamptz as finished_at, rule_version, attempts, redone, has_business_key,
     is_replayed, in_doubt, state, rule, revision, reason, owner, null::text as destination_id, null::json as change,
     source, nullif(event_id, '') as event_id, reason_data ->> 'code' as reason_code, version, created_at as listed_at,
-    effect_key as slot
+    effect_key as slot, item
 from {schema}.work;
 
 create view {schema}.finished_actions as
 select effect_key, event_key, resource, created_at, null::timestamptz as due_at,
     first_attempt_at, null::timestamptz as attempt_at, finished_at, rule_version, attempts, redone, has_business_key,
     is_replayed, in_doubt, state, rule, revision, reason, owner, destination_id, change::json,
-    source, nullif(event_id, '') as event_id, reason_data ->> 'code' as reason_code, version, h.filed_at as listed_at, k.slot
+    source, nullif(event_id, '') as event_id, reason_data ->> 'code' as reason_code, version, h.filed_at as listed_at, k.slot,
+    item
 from {schema}.history h
 join {schema}.keys k
     on k.slot = case when has_business_key then effect_key else {schema}.slot(event_id, effect_key) end

@@ -19,6 +19,8 @@ create table {schema}.event_history (
     -- The delivery whose version an operator chose over the first.
     accepted_id uuid,
     subject_key uuid,
+    -- For a fact, the event whose action made it.
+    cause_key uuid,
     fingerprint_version integer not null,
     secret_index integer not null,
     source text not null,

@@ -89,11 +89,10 @@ impl Database {
     }
 
     /// Each event's number, and when its row was committed.
-    pub async fn commit_times(&mut self, events: &Range<u64>) -> anyhow::Result<Vec<(i64, f64)>> {
-        let ([first, end], sql) = (
-            events::payment_ids(events),
-            "select amount, extract(epoch from pg_xact_commit_timestamp(xmin))::float8 from payments where id > $1 and id < $2",
-        );
+    pub async fn commit_times(&mut self, table: &str, events: &Range<u64>) -> anyhow::Result<Vec<(i64, f64)>> {
+        let ([first, end], time) =
+            (events::payment_ids(events), "extract(epoch from pg_xact_commit_timestamp(xmin))::float8");
+        let sql = AssertSqlSafe(format!("select amount, {time} from {table} where id > $1 and id < $2"));
         Ok(sqlx::query_as(sql).bind(first).bind(end).fetch_all(&mut self.connection).await?)
     }
 

@@ -10,6 +10,7 @@ mod systems;
 mod targets;
 mod trials;
 mod usage;
+mod workflows;
 
 use std::{fs, path::PathBuf};
 
@@ -29,7 +30,11 @@ struct Arguments {
     under: PathBuf,
     #[arg(long, value_delimiter = ',', default_value = "nats,kafka,node,restate,dbos")]
     systems: Vec<System>,
-    #[arg(long, value_delimiter = ',', default_value = "throughput,ingress,latency,round-trips,idle,history,trouble")]
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "throughput,ingress,latency,round-trips,idle,history,trouble,chain,waiting"
+    )]
     trials: Vec<Trial>,
     #[arg(long, default_value_t = 3)]
     rounds: u32,
@@ -39,6 +44,9 @@ struct Arguments {
     /// The events of the larger history
     #[arg(long, default_value_t = 5_000_000)]
     history: u64,
+    /// The actions that wait, in the trial of that name
+    #[arg(long, default_value_t = 1_000_000)]
+    waiting: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -53,6 +61,10 @@ enum Trial {
     Trouble,
     /// What marks cost an unrepeatable effect. It needs the build that `make bench-marks` makes.
     Marks,
+    /// Three steps that follow one another
+    Chain,
+    /// Live events beside many actions that wait
+    Waiting,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -87,6 +99,9 @@ impl Arguments {
                 let history = self.history.next_multiple_of(50 * events::TICK);
                 trials::history(bench, history, events, self.rounds, results).await?;
             }
+            if trial == Trial::Waiting {
+                workflows::waiting(bench, self.waiting.next_multiple_of(events::TICK), events, results).await?;
+            }
             for round in 0..self.rounds {
                 match trial {
                     Trial::Trouble => isolation::trouble(bench, events, round, results).await?,
@@ -102,6 +117,7 @@ impl Arguments {
                 match trial {
                     Trial::Throughput => trials::throughput(bench, system, events, results).await?,
                     Trial::Ingress if !system.is_engine() => trials::ingress(bench, system, events, results).await?,
+                    Trial::Chain if system != System::Node => workflows::chain(bench, system, events, results).await?,
                     Trial::Latency => trials::latency(bench, system, results).await?,
                     Trial::RoundTrips if round == 0 && system == System::Nats => {
                         trials::round_trips(bench, results).await?

@@ -62,6 +62,8 @@ pub struct Running {
     port: u16,
     pub events: u64,
     deliveries: u64,
+    /// The facts that follow from each event, which hooklatch's inbox records too.
+    facts: u64,
 }
 
 impl Bench {
@@ -71,7 +73,17 @@ impl Bench {
         fs::create_dir_all(&folder)?;
         let database = Database::create(&self.postgres, name).await?;
         let (processes, port) = (Vec::new(), free_port());
-        Ok(Running { processes, broker: None, database, folder, hooklatch: None, port, events: 0, deliveries: 0 })
+        Ok(Running {
+            processes,
+            broker: None,
+            database,
+            folder,
+            hooklatch: None,
+            port,
+            events: 0,
+            deliveries: 0,
+            facts: 0,
+        })
     }
 
     /// Starts hooklatch's ingress on NATS, with these further tables and effects, and perhaps a guard turned off.
@@ -85,6 +97,26 @@ impl Bench {
         Ok(running)
     }
 
+    /// Starts a system that takes each event through three steps.
+    pub async fn start_chain(&self, system: System) -> anyhow::Result<Running> {
+        let (mut running, chain) = (self.prepare("trial").await?, [("CHAIN", "1".to_owned())]);
+        running.database.execute(crate::workflows::TABLES).await?;
+        match system {
+            System::Nats | System::Kafka => {
+                let kind = if system == System::Nats { BrokerKind::Nats } else { BrokerKind::Kafka };
+                running.start_hooklatch(&self.program, kind, include_str!("chain.toml")).await?;
+                for what in ["inbox", "effect first", "effect second", "effect third"] {
+                    running.serve(what, what).await?;
+                }
+                running.facts = 2;
+            }
+            System::Restate => running.start_restate(&chain).await?,
+            System::Dbos => running.start_node("dbos", &chain).await?,
+            System::Node => anyhow::bail!("the Node inbox has no chains"),
+        }
+        Ok(running)
+    }
+
     /// Without `effects`, the system only accepts. `name` keeps apart two that run at once.
     pub async fn start(&self, system: System, name: &str, effects: bool) -> anyhow::Result<Running> {
         let mut running = self.prepare(name).await?;
@@ -92,7 +124,7 @@ impl Bench {
             System::Nats => running.start_hooklatch(&self.program, BrokerKind::Nats, "").await?,
             System::Kafka => running.start_hooklatch(&self.program, BrokerKind::Kafka, "").await?,
             System::Node => running.start_node("inbox", &[("WORKERS", if effects { "4" } else { "0" }.into())]).await?,
-            System::Restate => running.start_restate().await?,
+            System::Restate => running.start_restate(&[]).await?,
             System::Dbos => running.start_node("dbos", &[]).await?,
         }
         if effects {
@@ -119,7 +151,7 @@ impl Running {
     /// Gives when the last row was committed. hooklatch's inbox is waited for too, so that no work goes uncounted.
     pub async fn finish(&mut self, events: &Range<u64>) -> anyhow::Result<f64> {
         let recorded = match self.hooklatch {
-            Some(_) => self.database.await_inbox(self.deliveries).await?,
+            Some(_) => self.database.await_inbox(self.deliveries + self.facts * self.events).await?,
             None => 0.0,
         };
         Ok(self.database.await_rows(events).await?.max(recorded))
@@ -174,7 +206,7 @@ impl Running {
         Ok(())
     }
 
-    async fn start_restate(&mut self) -> anyhow::Result<()> {
+    async fn start_restate(&mut self, more: &[(&str, String)]) -> anyhow::Result<()> {
         let interfaces = fs::read_to_string("/proc/net/dev")?;
         ensure!(
             interfaces.lines().skip(2).all(|line| line.trim_start().starts_with("lo:")),
@@ -208,6 +240,6 @@ impl Running {
             ("SERVICE_PORT", free_port().to_string()),
             ("RESTATE_LOGGING", "ERROR".into()),
         ];
-        self.start_node("restate", &env).await
+        self.start_node("restate", &[&env, more].concat()).await
     }
 }

@@ -7,6 +7,7 @@ use crate::{
     results::{Results, quantile},
     systems::System::{Dbos, Nats, Node, Restate},
     trials::ROUND_TRIPS,
+    workflows::CHAIN,
 };
 
 const LATENCY: &str = "Latency at 2,000 deliveries/s, ms";
@@ -19,6 +20,8 @@ pub fn table(results: &Results) -> Table {
         ("256 connections", "effects/s", against(Node), "at least 1.5"),
         ("256 connections", "effects/s", against(Restate), "at least 15"),
         ("256 connections", "effects/s", against(Dbos), "at least 15"),
+        (CHAIN, "chains/s", against(Restate), "at least 5"),
+        (CHAIN, "chains/s", against(Dbos), "at least 5"),
         ("CPU per event, µs", "PostgreSQL", against(Node), "at most 0.6"),
         ("Ingress alone", "accepted/s", against(Node), "at least 3"),
         (LATENCY, "answer p99", against(Node), "at most 1"),

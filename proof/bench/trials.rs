@@ -93,7 +93,7 @@ pub async fn latency(bench: &Bench, system: System, results: &mut Results) -> an
     };
     let (events, sent) = running.send((rate as u64 * 18).next_multiple_of(1000), 64, Some(rate)).await?;
     running.finish(&events).await?;
-    let commits = running.database.commit_times(&events).await?;
+    let commits = running.database.commit_times("payments", &events).await?;
     let effects = Vec::from_iter(commits.into_iter().map(|(event, at)| at - sent.first_sent[&(event as u64)]));
     for (column, times, share) in [
         ("answer p50", &sent.acknowledgements, 0.5),

@@ -30,8 +30,14 @@ pub fn expectations(log: &[Delivery], operator: &Interventions) -> BTreeMap<&'st
             expect("quarantine", event, String::new());
         }
         let (transactional, status) = match kind {
+            Kind::Failure => {
+                let is_voided = *position < newest[object.as_str()];
+                let steps = &["credits", "contacts", "keyed"][..if is_voided { 2 } else { 3 }];
+                steps.iter().for_each(|step| expect(step, object, value.to_string()));
+                continue;
+            }
             _ if *position < newest[object.as_str()] => continue,
-            Kind::Other => continue,
+            Kind::Other | Kind::Void => continue,
             Kind::Order | Kind::Invoice => ("credits", ""),
             Kind::Customer => ("contacts", ""),
             Kind::Subscription => ("access", "active "),

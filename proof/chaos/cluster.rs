@@ -5,7 +5,10 @@ use std::{
     fs,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -65,6 +68,8 @@ pub struct Cluster {
     /// A fault reads this while it makes a ledger forget. An operator writes it until their decision is on the stream.
     pub forgetting: RwLock<()>,
     pub migrating: Mutex<()>,
+    /// The old program knows no workflows, so their rules come with the upgrade.
+    pub has_chain: AtomicBool,
     pub interventions: std::sync::Mutex<Interventions>,
     /// Its program is a link, to the old program until the upgrade.
     hooklatch: Installation,
@@ -135,6 +140,7 @@ impl Cluster {
             timeline: RwLock::default(),
             forgetting: RwLock::default(),
             migrating: Mutex::default(),
+            has_chain: false.into(),
             interventions: Default::default(),
             new_program: program.to_owned(),
             rules: Rules { generation: 0, version: 1 }.into(),
@@ -170,7 +176,8 @@ impl Cluster {
     pub async fn migrate(&self, rules: Rules) -> anyhow::Result<()> {
         let is_new = fs::read_link(&self.hooklatch.program)? == self.new_program;
         for replica in 0..2 {
-            let text = (include_str!("hooklatch.toml").replace("<generation>", &rules.generation.to_string()))
+            let text = [include_str!("hooklatch.toml"), if is_new { include_str!("chain.toml") } else { "" }].concat();
+            let text = (text.replace("<generation>", &rules.generation.to_string()))
                 .replace("<version>", &rules.version.to_string())
                 .replace("<syncs>", if is_new { ", syncs = true" } else { "" })
                 .replace("<http>", &format!("http://127.0.0.1:{}", self.links[&Server::Http].port))
@@ -183,6 +190,7 @@ impl Cluster {
         }
         self.hooklatch.run("migrate --config 0.toml").await?;
         *self.rules.lock().unwrap() = rules;
+        self.has_chain.store(is_new, Relaxed);
         Ok(())
     }
 
@@ -221,6 +229,9 @@ impl Cluster {
         self.ensure_empty_outbox().await?;
         let replays = self.number("select count(*) from hooklatch_inbox.replays where state = 'running'").await?;
         ensure!(replays == 0, "{replays} replays are running");
+        let delayed =
+            self.number("select count(*) from hooklatch_effect_keyed.actions where state = 'pending'").await?;
+        ensure!(delayed == 0, "{delayed} calls with a key are pending");
         for consumer in self.consumers().await? {
             let (lag, states) = (&consumer["lag_messages"], &consumer["states"]);
             // A pending action that is behind a held one is at rest, and does not count as waiting.

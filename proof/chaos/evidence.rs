@@ -60,7 +60,8 @@ pub async fn arrivals(cluster: &Cluster, destination: &str) -> anyhow::Result<Ve
         ),
         // These tables are where the inbox's own work ends.
         "inbox" => "select event_id, '' from hooklatch_inbox.events
-             join (select unnest(deliveries) as delivery_id from hooklatch_inbox.payloads) kept using (delivery_id)",
+             join (select unnest(deliveries) as delivery_id from hooklatch_inbox.payloads) kept using (delivery_id)
+             where origin <> 'fact'",
         "quarantine" => "select event_id, '' from hooklatch_inbox.quarantine",
         other => anyhow::bail!("there is no destination {other}"),
     };

@@ -18,13 +18,16 @@ use tokio::{
 
 use crate::{
     cluster::Cluster,
-    traffic::{Delivery, Kind, Traffic},
+    traffic::{Delivery, Kind, Route, Traffic},
 };
 
 /// Enough that slow answers, with some twenty processes on a few cores, do not set the pace.
 const CONNECTIONS: usize = 400;
 pub const TIMEOUT: Duration = Duration::from_secs(3);
 const RETRY_AFTER: Duration = Duration::from_millis(250);
+
+/// A chain starts after each so many deliveries.
+const CHAIN_EVERY: u64 = 50;
 
 pub struct Sender {
     traffic: Mutex<Traffic>,
@@ -54,7 +57,7 @@ impl Sender {
             }
             Ok(())
         };
-        tokio::try_join!(posts, publish).map(drop)
+        tokio::try_join!(posts, publish, self.start_chains(cluster)).map(drop)
     }
 
     /// Sends webhook deliveries beside the traffic.
@@ -80,6 +83,36 @@ impl Sender {
 
     pub fn invoice_of(&self, event: &str) -> String {
         self.traffic.lock().unwrap().invoices.get(event).cloned().unwrap_or_default()
+    }
+
+    /// Every third invoice is voided. That is sent first and occurs later, so its reminder must never go.
+    async fn start_chains(&self, cluster: &Cluster) -> anyhow::Result<()> {
+        let (mut number, mut connection) = (0, None);
+        while !self.allowed.is_closed() {
+            if !cluster.has_chain.load(Relaxed) || self.accepted.load(Relaxed) < number * CHAIN_EVERY {
+                sleep(RETRY_AFTER).await;
+                continue;
+            }
+            number += 1;
+            let delivery = |kind, route, position| Delivery {
+                event: format!("evt_due_{number}_{position}"),
+                kind,
+                route,
+                object: format!("due_{number}"),
+                position,
+                value: number,
+                generation: 0,
+            };
+            if number % 3 == 0 {
+                // If the broker lost it, the reminder could rightly go before it came again.
+                let _timeline = cluster.timeline.read().await;
+                self.post(cluster, delivery(Kind::Void, Route::Keyed, 1), &mut connection).await?;
+            }
+            for _ in 0..=number % 2 {
+                self.post(cluster, delivery(Kind::Failure, Route::None, 0), &mut connection).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn post_traffic(&self, cluster: &Cluster, orders: mpsc::UnboundedSender<Delivery>) -> anyhow::Result<()> {

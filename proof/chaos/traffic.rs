@@ -35,6 +35,10 @@ pub enum Kind {
     Cancellation,
     /// The shop's own event, which goes through the outbox.
     Order,
+    /// It starts the chain of three steps.
+    Failure,
+    /// It cancels that chain's last step.
+    Void,
     /// No rule wants it.
     Other,
 }
@@ -184,6 +188,8 @@ impl Delivery {
             }
             Kind::Subscription => ("customer.subscription.updated", subscription("active")),
             Kind::Cancellation => ("customer.subscription.deleted", subscription("canceled")),
+            Kind::Failure => ("invoice.payment_failed", json!({ "id": id })),
+            Kind::Void => ("invoice.voided", json!({ "id": id })),
             Kind::Other => ("charge.succeeded", json!({ "id": id, "amount": value })),
             Kind::Order => return json!({ "id": id, "amount": value }),
         };

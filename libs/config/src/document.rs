@@ -20,7 +20,7 @@ use crate::{
 pub struct Document {
     file: Arc<str>,
     folder: PathBuf,
-    table: Table,
+    pub(crate) table: Table,
     lines: HashMap<String, usize>,
     pub(crate) reading: RefCell<Reading>,
 }

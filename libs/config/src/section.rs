@@ -1,4 +1,4 @@
-use std::{fmt::Display, path::PathBuf, sync::LazyLock};
+use std::{fmt::Display, path::PathBuf, rc::Rc, sync::LazyLock};
 
 use toml::{Table, Value};
 
@@ -16,13 +16,42 @@ pub struct Section<'a> {
     pub(crate) document: &'a Document,
     path: String,
     table: &'a Table,
+    /// A table that is only glanced at records no faults, and no key as read.
+    is_glance: bool,
+    /// Further variables that expressions in this table, and below it, may use.
+    variables: Rc<[String]>,
 }
 
 impl<'a> Section<'a> {
     pub(crate) fn open(document: &'a Document, path: String, table: &'a Table) -> Self {
         let keys = table.keys().cloned().collect();
         document.reading.borrow_mut().tables.entry(path.clone()).or_default().0 = keys;
-        Self { document, path, table }
+        Self { document, path, table, is_glance: false, variables: Rc::default() }
+    }
+
+    fn child(&self, path: String, table: &'a Table) -> Self {
+        match self.is_glance {
+            true => Self { path, table, ..self.clone() },
+            false => Self { variables: self.variables.clone(), ..Self::open(self.document, path, table) },
+        }
+    }
+
+    /// The whole file, for a look at tables that another reader checks.
+    pub fn glance_at_root(&self) -> Self {
+        Self { path: String::new(), table: &self.document.table, is_glance: true, ..self.clone() }
+    }
+
+    /// A table that was glanced at, for recording a fault in it.
+    pub fn in_earnest(&self) -> Self {
+        Self { is_glance: false, ..self.clone() }
+    }
+
+    pub fn with_variables(&self, variables: &[String]) -> Self {
+        Self { variables: variables.into(), ..self.clone() }
+    }
+
+    pub fn variables(&self) -> &[String] {
+        &self.variables
     }
 
     pub fn has(&self, key: &str) -> bool {
@@ -116,7 +145,7 @@ impl<'a> Section<'a> {
         if value.is_some_and(|value| !value.is_table()) {
             self.fault(key, "is not a table", format_args!("put its keys under [{}]", join(&self.path, key)));
         }
-        Self::open(self.document, join(&self.path, key), value.and_then(Value::as_table).unwrap_or(&EMPTY))
+        self.child(join(&self.path, key), value.and_then(Value::as_table).unwrap_or(&EMPTY))
     }
 
     /// The tables of a list, such as `[[effects.mail.rules]]`.
@@ -128,7 +157,7 @@ impl<'a> Section<'a> {
             self.fault(key, "is not a list of tables", format_args!("start each entry with [[{path}]]"));
             return Vec::new();
         };
-        let open = |(index, table)| Self::open(self.document, format!("{path}[{index}]"), table);
+        let open = |(index, table)| self.child(format!("{path}[{index}]"), table);
         tables.into_iter().enumerate().map(open).collect()
     }
 
@@ -156,7 +185,7 @@ impl<'a> Section<'a> {
 
     pub fn fault(&self, key: &str, problem: impl Display, fix: impl Display) {
         let fault = self.place(key).fault(problem, fix);
-        self.document.reading.borrow_mut().faults.push(fault);
+        self.document.reading.borrow_mut().faults.extend((!self.is_glance).then_some(fault));
     }
 
     /// Whether a fault is on record in this table or below it, which may explain another.
@@ -180,7 +209,9 @@ impl<'a> Section<'a> {
     }
 
     pub(crate) fn value(&self, key: &str) -> Option<&'a Value> {
-        self.document.reading.borrow_mut().tables.entry(self.path.clone()).or_default().1.insert(key.to_owned());
+        if !self.is_glance {
+            self.document.reading.borrow_mut().tables.entry(self.path.clone()).or_default().1.insert(key.to_owned());
+        }
         self.table.get(key)
     }
 }

@@ -2,6 +2,7 @@
 
 mod claim;
 mod gaps;
+mod loss;
 mod marks;
 mod migrate;
 mod recovery;
@@ -19,6 +20,7 @@ use telemetry::Process;
 use url::Url;
 
 pub use claim::Claim;
+pub use loss::losses;
 pub use marks::Marks;
 pub use migrate::{Migration, shared_names};
 pub use recovery::Findings;

@@ -8,7 +8,7 @@ use stream::{Extent, Stream};
 use telemetry::{Condition, Shutdown};
 
 use crate::{
-    Claim, Consumer, Error, gaps, in_time, recovery,
+    Claim, Consumer, Error, gaps, in_time, loss, recovery,
     rewrites::{self, Checked},
 };
 
@@ -114,6 +114,10 @@ impl Consumer {
         }
         for gap in &found {
             journal::add_gap(&mut tx, gap).await?;
+        }
+        let lost = found.iter().filter(|gap| gap.kind != "expired");
+        if let Some(times) = lost.clone().map(|gap| gap.after).min().zip(lost.map(|gap| gap.before).max()) {
+            loss::tell(stream, times).await?;
         }
         let open = journal::open_gaps(&mut tx).await?;
         let restores = restores::unacknowledged(&mut tx).await?;

@@ -6,13 +6,14 @@ use std::{
     },
 };
 
-use envelope::{EffectKey, EventKey, LeaseId, ResourceKey};
+use envelope::{EffectKey, EventKey, LeaseId, Lineage, ResourceKey};
 use machine::{Action, Command, Leased, Outcome};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
+use telemetry::trace::Traced;
 use tracing::Span;
 
-use crate::runtime::Runtime;
+use crate::{runtime::Runtime, workflow::Results};
 
 /// One try of an action.
 #[derive(Clone)]
@@ -31,6 +32,9 @@ pub struct Attempt<Input> {
     pub in_doubt: bool,
     /// Counted from 1.
     pub number: u32,
+    /// What a fact inherits from the action's event. It is there only while a rule follows the effect's own facts.
+    pub lineage: Option<Lineage>,
+    pub(crate) results: Option<Arc<Results>>,
     pub(crate) lease: Option<Lease>,
     /// The effect key, which `key` differs from once a person has had the action done again.
     pub(crate) action: EffectKey,
@@ -49,6 +53,21 @@ impl<Input> Attempt<Input> {
     /// On an error, send nothing and give that outcome.
     pub async fn point_of_no_return(&self) -> Result<(), Outcome> {
         mark_sending(std::slice::from_ref(self)).await
+    }
+
+    /// The same for attempts that are sent together, in one transaction.
+    pub async fn point_of_no_return_for(attempts: &[Self]) -> Result<(), Outcome> {
+        mark_sending(attempts).await
+    }
+
+    /// The attempt's W3C trace context, if tracing is on. [`http::send`](crate::http::send) adds it by itself.
+    pub fn traceparent(&self) -> Option<String> {
+        Some(self.span.traceparent()).filter(|context| !context.is_empty())
+    }
+
+    /// What the rule's `result.*` takes from the destination's answer, for [`Done::result`](crate::Done::result).
+    pub fn result(&self, response: &Value) -> Option<Box<Map<String, Value>>> {
+        self.results.as_ref().map(|results| Box::new(results.of(response)))
     }
 }
 
@@ -84,6 +103,8 @@ impl Raw {
             kept: leased.kept,
             in_doubt: action.is_in_doubt(),
             number: action.tally().attempts + 1,
+            lineage: None,
+            results: None,
             lease,
         }
     }
@@ -102,6 +123,8 @@ impl Raw {
             kept: self.kept.clone(),
             in_doubt,
             number,
+            lineage: self.lineage.clone(),
+            results: self.results.clone(),
             lease: self.lease.clone(),
             action: self.action,
             span: self.span.clone(),

@@ -10,7 +10,7 @@ use ledger::{
     Schema,
     names::{Entry, Kind, Names},
 };
-use machine::{Guarantee, Policy};
+use machine::{Followed, Guarantee, Policy};
 use providers::{Source, Sources};
 use stream::Stream;
 use telemetry::Process;
@@ -21,6 +21,7 @@ use crate::{
     planner::{Plan, Planner},
     runtime::{self, Destination},
     settings::{self, Calls},
+    workflow::Outline,
 };
 
 /// What an effect is configured from.
@@ -29,12 +30,18 @@ pub struct Setup<'a> {
     /// The table `[effects.NAME]`.
     pub section: &'a Section<'a>,
     pub sources: &'a Sources,
+    pub(crate) outline: Outline<'a>,
     shared: &'a Shared,
 }
 
 impl<'a> Setup<'a> {
     pub fn new(name: &'a Named, section: &'a Section<'a>, shared: &'a Shared) -> Self {
-        Self { name, section, sources: &shared.sources, shared }
+        Self { name, section, sources: &shared.sources, outline: Outline::read(section, &shared.sources), shared }
+    }
+
+    /// Whether any rule of the file takes this type of the effect's facts.
+    pub fn is_followed(&self, fact_type: &str) -> bool {
+        self.outline.is_followed(&self.name.name, fact_type)
     }
 }
 
@@ -44,8 +51,16 @@ pub struct Definition {
     pub(crate) policy: Policy,
     pub(crate) retention: ledger::Retention,
     pub(crate) destination: Destination,
-    /// The sources that may be asked to settle a tie.
+    /// The sources that may be asked to settle a tie, and those that rules fetch from.
     pub(crate) readable: Vec<Arc<Source>>,
+    pub(crate) fetched: Vec<Arc<Source>>,
+    /// Every type of fact that it can produce.
+    pub(crate) fact_types: Vec<String>,
+    /// Those of [`Transactional::FACTS`] that a rule follows.
+    pub(crate) announced: Vec<&'static str>,
+    /// By rule, what may follow from its actions, for people.
+    pub(crate) followers: BTreeMap<String, Vec<String>>,
+    pub(crate) has_gates: bool,
     database: ledger::Settings,
     has_own_database: bool,
     schema: Option<Schema>,
@@ -59,7 +74,7 @@ impl Definition {
     pub fn transactional<E: Transactional>(setup: &Setup) -> Option<Self> {
         let policy = settings::policy(setup.section, Guarantee::UPSERT);
         let destination = E::configure(setup).map(|effect| Destination::Transactional(Arc::new(effect)));
-        Self::new::<E>(setup, policy, destination, E::SCHEMA)
+        Self::new::<E>(setup, policy, destination, E::SCHEMA, E::FACTS)
     }
 
     pub fn handler<H: Handler>(setup: &Setup) -> Option<Self> {
@@ -72,7 +87,7 @@ impl Definition {
         // Without an effect there is a fault already, and this stand-in keeps `dedupe_window` from adding one.
         let mut policy = settings::policy(setup.section, effect.as_ref().map_or(Guarantee::KEYED, E::guarantee));
         let calls = Box::new(Calls::read::<E>(setup.section, &own_keys, &mut policy));
-        Self::new::<E>(setup, policy, effect.map(|effect| Destination::Remote(Arc::new(effect), calls)), None)
+        Self::new::<E>(setup, policy, effect.map(|effect| Destination::Remote(Arc::new(effect), calls)), None, &[])
     }
 
     fn new<E: Effect>(
@@ -80,8 +95,9 @@ impl Definition {
         policy: Policy,
         destination: Option<Destination>,
         schema: Option<Schema>,
+        own_facts: &[&'static str],
     ) -> Option<Self> {
-        let Setup { name, section, sources, shared } = *setup;
+        let Setup { name, section, sources, shared, .. } = *setup;
         let database = shared.database.for_effect(section);
         let retention = shared.retention.for_effect(section);
         let max_age = section.optional("max_age").or(E::MAX_AGE);
@@ -89,7 +105,7 @@ impl Definition {
         names.retired.extend(section.names("retired_rules").into_iter().map(|name| (Kind::Rule, name)));
 
         let mut rules: Vec<_> = E::built_in_rules(setup).into_iter().map(Some).collect();
-        rules.extend(section.list("rules").iter().map(|rule| Rule::read::<E>(rule, sources)));
+        rules.extend(section.list("rules").iter().map(|rule| Rule::read::<E>(rule, setup)));
         if rules.is_empty() && !section.has("rules") && !section.has("sources") && !section.has_faults() {
             section.fault(
                 "rules",
@@ -99,6 +115,16 @@ impl Definition {
         }
         let mut rules: Vec<_> = rules.into_iter().collect::<Option<_>>()?;
         Rule::note_business_keys(&mut rules);
+        let own_facts = Vec::from_iter(own_facts.iter().map(|fact_type| (*fact_type, setup.is_followed(fact_type))));
+        let announced = Vec::from_iter(own_facts.iter().filter(|(_, is_followed)| *is_followed).map(|own| own.0));
+        let (mut fact_types, mut followers) = (ledger::column(&own_facts, |own| own.0.to_owned()), BTreeMap::new());
+        for rule in &mut rules {
+            let [done, dead] = ["done", "dead"].map(|ending| format!("{}.{ending}", rule.name.name));
+            rule.followed = Followed { done: setup.is_followed(&done), dead: setup.is_followed(&dead) };
+            let types = [&fact_types[..own_facts.len()], &[done, dead]].concat();
+            followers.insert(rule.name.name.clone(), setup.outline.describe_followers(&name.name, &types));
+            fact_types.extend_from_slice(&types[own_facts.len()..]);
+        }
         names.entries.extend(merged(rules.iter().map(Rule::entry)));
 
         let is_readable =
@@ -111,7 +137,16 @@ impl Definition {
                 .part(&scope.provider)
                 .part(&scope.source)
         };
+        // A process that does not know that a fact is followed must not claim events, or the fact would never be made.
+        let followed = fact_types.iter().filter(|fact_type| setup.is_followed(fact_type));
+        let rules_hash = followed.fold(rules.iter().fold(KeyBuilder::new("rules"), hash), KeyBuilder::part).finish();
+        let (fetches, read) = (rules.iter().flat_map(|rule| &rule.steps.fetches), rules.iter().flat_map(Rule::sources));
         Some(Self {
+            fetched: fetches.map(|fetch| fetch.source.clone()).collect(),
+            has_gates: rules.iter().any(|rule| rule.steps.has_gate()),
+            fact_types,
+            announced,
+            followers,
             name: name.clone(),
             policy: Policy {
                 history: retention.history,
@@ -124,16 +159,16 @@ impl Definition {
             database,
             has_own_database: section.section("database").has("url"),
             schema,
-            rules_hash: rules.iter().fold(KeyBuilder::new("rules"), hash).finish(),
+            rules_hash,
             names,
-            sources: rules.iter().map(|rule| (rule.source.scope.source.clone(), rule.source.clone())).collect(),
+            sources: read.map(|source| (source.scope.source.clone(), source.clone())).collect(),
             planner: Arc::new(Planner::<E> { effect: name.key.clone(), rules, max_age }),
         })
     }
 
     /// The tables of the configuration whose secrets the effect uses, beside the stream's.
     pub fn tables(&self) -> Vec<String> {
-        let apis = self.readable.iter().map(|source| format!("sources.{}.api", source.name));
+        let apis = self.readable.iter().chain(&self.fetched).map(|source| format!("sources.{}.api", source.name));
         let shared_database = (!self.has_own_database).then(|| "database".to_owned());
         [format!("effects.{}", self.name.name)].into_iter().chain(shared_database).chain(apis).collect()
     }

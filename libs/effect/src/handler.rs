@@ -40,6 +40,8 @@ impl<H: Handler> Effect for Handled<H> {
     type Rule = Vec<(String, bool, Source)>;
     type Input = H::Input;
 
+    const GIVES_ANSWERS: bool = true;
+
     fn configure(setup: &Setup) -> Option<Self> {
         setup.section.read_deferred().map(Self)
     }

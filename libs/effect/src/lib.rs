@@ -6,6 +6,7 @@
 
 mod attempt;
 mod definition;
+mod fact;
 mod handler;
 pub mod http;
 mod import;
@@ -15,6 +16,7 @@ pub mod program;
 mod rule;
 mod runtime;
 mod settings;
+pub mod workflow;
 
 use std::time::Duration;
 
@@ -23,7 +25,8 @@ use serde::{Serialize, de::DeserializeOwned};
 pub use attempt::Attempt;
 pub use config::{self, Section};
 pub use definition::{Definition, Setup};
-pub use envelope::{EffectKey, EventKey, ResourceKey};
+pub use envelope::{EffectKey, EventKey, Key, KeyBuilder, Lineage, ResourceKey};
+pub use fact::Fact;
 pub use handler::Handler;
 pub use import::Import;
 pub use ledger::{
@@ -52,6 +55,9 @@ pub trait Effect: Sized + Send + Sync + 'static {
     /// Whether [`Effect::plan`] names resources itself. The process then needs its sources' `api.key`, for ties.
     const ORDERS: bool = false;
 
+    /// Whether attempts give [`Attempt::result`] their destination's answer, so that rules may have `result.*`.
+    const GIVES_ANSWERS: bool = false;
+
     /// Reads the effect's own keys. Give `None` only after `setup.section` has recorded a fault.
     fn configure(setup: &Setup) -> Option<Self>;
 
@@ -65,12 +71,21 @@ pub trait Effect: Sized + Send + Sync + 'static {
     /// Turns an event that a rule matched into actions. It must do no I/O and read no clock: it also runs offline,
     /// and for duplicates. It has no `self`, so that whatever decides a plan is in the rule, whose hash is recorded.
     fn plan(rule: &Self::Rule, event: &Event) -> Result<Vec<Action<Self::Input>>, PlanError>;
+
+    /// Takes out of an input whatever only describes its event. Two actions of a resource ask for the same state if what is
+    /// left of their inputs is equal. Nothing means the whole input.
+    fn state(_input: &Self::Input) -> Option<Self::Input> {
+        None
+    }
 }
 
 /// An effect in the ledger's database. Its writes commit together with their record, so they happen exactly once.
 pub trait Transactional: Effect {
     /// The effect's own tables, made in its ledger's schema.
     const SCHEMA: Option<Schema> = None;
+
+    /// The types of the facts that [`Transactional::announce`] gives. Every effect has `RULE.done` and `RULE.dead` besides.
+    const FACTS: &[&str] = &[];
 
     /// Runs at the end of each `migrate`.
     fn migrate(&self, _tx: &mut Transaction) -> impl Future<Output = anyhow::Result<()>> + Send {
@@ -105,6 +120,18 @@ pub trait Transactional: Effect {
     /// Loads the rows of a `hooklatch import` that names no rule, and gives how many were new.
     fn import(&self, _tx: &mut Transaction, _import: &Import) -> impl Future<Output = anyhow::Result<u64>> + Send {
         async { anyhow::bail!(import::REFUSAL) }
+    }
+
+    /// Gives facts of the effect's own, which commit with the transaction, and says whether it has more. While a rule follows
+    /// one of its [types](Transactional::FACTS), one process at a time calls it after each batch, and every second.
+    fn announce(&self, _tx: &mut Transaction) -> impl Future<Output = Result<(Vec<Fact>, bool), sqlx::Error>> + Send {
+        async { Ok((Vec::new(), false)) }
+    }
+
+    /// After a restore, it gets the facts that it had announced since the backup, in any order, so that it does not announce
+    /// them again.
+    fn recall(&self, _tx: &mut Transaction, _facts: &[Fact]) -> impl Future<Output = Result<(), sqlx::Error>> + Send {
+        async { Ok(()) }
     }
 
     /// Starts an API of the effect's own, if it has one, and gives its address.

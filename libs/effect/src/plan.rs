@@ -1,6 +1,6 @@
 //! What [`Effect::plan`](crate::Effect::plan) takes and gives.
 
-use std::{cell::OnceCell, collections::BTreeMap};
+use std::{cell::OnceCell, collections::BTreeMap, sync::Arc};
 
 use envelope::{Envelope, KeyBuilder};
 use jiff::Timestamp;
@@ -12,6 +12,7 @@ use serde::{Serialize, de::DeserializeOwned};
 /// Why an event cannot be planned. It becomes a dead letter with this reason.
 pub type PlanError = rules::Error;
 
+#[derive(Clone)]
 pub struct Event<'a> {
     pub id: &'a str,
     pub event_type: &'a str,
@@ -21,6 +22,7 @@ pub struct Event<'a> {
     pub account: Option<&'a str>,
     pub occurred_at: Option<Timestamp>,
     pub body: Json<'a>,
+    item: Option<Arc<str>>,
     pub(crate) envelope: &'a Envelope,
     pub(crate) source: &'a Source,
     context: OnceCell<Context>,
@@ -31,11 +33,12 @@ impl<'a> Event<'a> {
         Self {
             id: envelope.unique_id(),
             event_type: &envelope.event_type,
-            provider: &source.scope.provider,
-            tenant: &source.scope.tenant,
+            provider: if source.is_facts() { &envelope.provider } else { &source.scope.provider },
+            tenant: if source.is_facts() { &envelope.tenant } else { &source.scope.tenant },
             account: Some(envelope.account.as_str()).filter(|account| !account.is_empty()),
             occurred_at: envelope.occurred(),
             body,
+            item: None,
             envelope,
             source,
             context: OnceCell::new(),
@@ -49,13 +52,33 @@ impl<'a> Event<'a> {
                 id: self.id,
                 event_type: self.event_type,
                 source: &self.source.name,
-                tenant: &self.source.tenant,
+                tenant: self.source.tenant_of(self.envelope),
                 account: &self.envelope.account,
                 object_id: &self.envelope.object_id,
                 occurred_at: self.occurred_at,
             };
             Context::new(self.body, &facts)
         })
+    }
+
+    pub fn object_id(&self) -> Option<&str> {
+        Some(self.envelope.object_id.as_str()).filter(|id| !id.is_empty())
+    }
+
+    /// Its source's name in the file.
+    pub fn source(&self) -> &str {
+        &self.source.name
+    }
+
+    /// The item that is being planned, if the rule has `for_each`.
+    pub fn item(&self) -> Option<Json<'_>> {
+        self.item.as_deref().map(Json::from_raw)
+    }
+
+    /// The same event with one more variable.
+    pub(crate) fn with(&self, name: &str, json: &Arc<str>) -> Self {
+        let item = if name == crate::workflow::ITEM { Some(json.clone()) } else { self.item.clone() };
+        Self { context: self.context().with(name, json).into(), item, ..self.clone() }
     }
 
     /// The body as a type of the effect's own.

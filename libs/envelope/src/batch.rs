@@ -65,6 +65,9 @@ impl Batch {
     const FULL_ENVELOPES: usize = 1024;
     const FULL_BYTES: usize = 4 << 20;
 
+    /// In `marks_of`, it says that the stream has lost messages. The body is then two times, between which they were stored.
+    pub const LOSS: &str = "the stream";
+
     pub fn new(stream_id: &str) -> Self {
         Self { stream_id: stream_id.to_owned(), ..Self::default() }
     }

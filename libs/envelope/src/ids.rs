@@ -51,6 +51,8 @@ ids! {
     ResourceKey,
     /// A person, for erasure.
     SubjectKey,
+    /// What actions wait for, or are cancelled by: a rule's `wait_for` or `cancel_on`, with the value of its key.
+    SignalKey,
     /// One arrival of an event. It begins with its time.
     DeliveryId,
     /// One worker's right to make one attempt.

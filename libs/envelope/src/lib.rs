@@ -3,6 +3,7 @@
 mod batch;
 mod body;
 mod bundle;
+mod fact;
 mod ids;
 mod key;
 
@@ -14,10 +15,11 @@ use uuid::Uuid;
 pub use batch::{Batch, Position, Span, Undecodable};
 pub use body::MAX_BODY;
 pub use bytes::Bytes;
-pub use ids::{DecisionId, DeliveryId, EffectKey, EventKey, LeaseId, ReplayId, ResourceKey, SubjectKey};
+pub use fact::Lineage;
+pub use ids::{DecisionId, DeliveryId, EffectKey, EventKey, LeaseId, ReplayId, ResourceKey, SignalKey, SubjectKey};
 pub use key::{Key, KeyBuilder, Scope};
 pub use prost::Message;
-pub use wire::{Bundle, Compression, Envelope, Origin, Reach, Replay};
+pub use wire::{Bundle, Cause, Compression, Envelope, Origin, Reach, Replay};
 
 mod wire {
     include!(concat!(env!("OUT_DIR"), "/hooklatch.v1.rs"));

@@ -26,6 +26,11 @@ pub struct Entry {
     pub facts: BTreeMap<String, String>,
 }
 
+impl Entry {
+    /// In a rule's facts, it stands between `once_per` and `item_key`.
+    pub const EACH: &str = " and each ";
+}
+
 /// A configuration's names, and those that it lists as retired.
 #[derive(Clone, Default)]
 pub struct Names {

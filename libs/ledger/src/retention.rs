@@ -74,6 +74,10 @@ impl Retention {
             let (mut tx, before) = (begin(ledger, now).await?, now - self.history);
             let mut has_more = prune_rows(&mut tx, include_str!("../sql/effect/rest_prune.sql"), before).await?;
             has_more |= prune_rows(&mut tx, include_str!("../sql/journal_prune.sql"), before).await?;
+            let signals = tx.query_scalar::<i64>(include_str!("../sql/effect/signals_prune.sql"));
+            has_more |= signals.bind(Time(before)).bind(BATCH).bind(Time(now)).fetch_one(&mut *tx).await? == BATCH;
+            let relayed = now - self.payloads.min(DAY);
+            has_more |= prune_rows(&mut tx, include_str!("../sql/effect/facts_prune.sql"), relayed).await?;
             if let Some(keys) = self.keys {
                 has_more |= prune_rows(&mut tx, include_str!("../sql/effect/keys_prune.sql"), now - keys).await?;
             }

@@ -4,7 +4,7 @@
 //! in which seconds each term occurred, and such rows are later sorted in bulk. A search asks for the seconds that have its
 //! term, and reads only the rows of those. Terms are hashed, so the search must still compare each row.
 
-use envelope::{Key, SubjectKey};
+use envelope::{EventKey, Key, SubjectKey};
 use jiff::Timestamp;
 
 use crate::{Error, Statement, Time, Transaction, clean};
@@ -22,6 +22,7 @@ pub enum Field {
     Type = 5,
     Source = 6,
     Key = 7,
+    Cause = 8,
 }
 
 #[derive(Clone, Copy)]
@@ -38,6 +39,11 @@ impl Term {
 
     pub fn key(key: Key) -> Self {
         Self::new(Field::Key, key.as_bytes())
+    }
+
+    /// The term of the facts that this event has caused.
+    pub fn cause(event: EventKey) -> Self {
+        Self::new(Field::Cause, event.as_bytes())
     }
 
     fn new(field: Field, value: &[u8]) -> Self {

@@ -4,7 +4,11 @@ use envelope::{DecisionId, EffectKey, EventKey, KeyBuilder, ResourceKey, Subject
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Effect, Ending, Lane, Position, Reason, Status, Text, state::State};
+use crate::{
+    Effect, Ending, Followed, Lane, Position, Reason, Status, Text,
+    gate::{Gate, Trigger},
+    state::State,
+};
 
 /// Ledgers store an unfinished one as JSON. Rename nothing in it, and give a new field a default.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -83,6 +87,15 @@ pub(crate) struct Task {
     /// How often a worker has died or stalled in the middle of its attempt.
     #[serde(default)]
     pub lost_leases: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gate: Option<Box<Gate>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trigger: Option<Box<Trigger>>,
+    /// When its delay ends or its gate has opened, if it had either.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ready_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Followed::is_nothing")]
+    pub followed: Followed,
 }
 
 /// A finished action as the history stores it.
@@ -116,11 +129,36 @@ impl Action {
     }
 
     pub fn reason(&self) -> Option<&Reason> {
-        self.state.reason()
+        self.closed_gate().map(|gate| &gate.reason).or(self.state.reason())
     }
 
     pub fn due_at(&self) -> Option<Timestamp> {
-        self.state.due_at()
+        self.state.due_at().filter(|_| self.closed_gate().is_none())
+    }
+
+    /// When the effect next has to look at its gate, if it is pending behind one.
+    pub fn prepare_at(&self) -> Option<Timestamp> {
+        self.closed_gate().map(Gate::prepare_at)
+    }
+
+    /// Whether preparing it takes a call to a provider.
+    pub fn fetches(&self) -> bool {
+        self.gate().is_some_and(|gate| gate.fetches)
+    }
+
+    /// Whether its success is to be a fact.
+    pub fn is_followed(&self) -> bool {
+        self.task.as_ref().is_some_and(|task| task.followed.done)
+    }
+
+    pub fn is_cancellable(&self) -> bool {
+        self.task.as_ref().is_some_and(|task| task.trigger.is_some())
+    }
+
+    /// Whether it is pending because an attempt or a fetch has failed.
+    pub fn is_failing(&self) -> bool {
+        let has_failed_fetch = self.closed_gate().is_some_and(|gate| gate.failures.is_some());
+        has_failed_fetch || (self.status() == Status::Pending && self.tally.attempts > 0 && self.due_at().is_some())
     }
 
     pub fn ending(&self) -> Option<&Ending> {
@@ -169,12 +207,25 @@ impl Action {
         }
     }
 
+    pub(crate) fn gate(&self) -> Option<&Gate> {
+        self.task.as_ref()?.gate.as_deref()
+    }
+
+    fn closed_gate(&self) -> Option<&Gate> {
+        self.gate().filter(|_| self.status() == Status::Pending)
+    }
+
     pub(crate) fn position(&self) -> Option<&Position> {
         self.task.as_ref()?.position.as_ref()
     }
 
     pub(crate) fn position_mut(&mut self) -> Option<&mut Position> {
         self.task.as_mut()?.position.as_mut()
+    }
+
+    /// From when it counts as backlog, if that is not from its creation.
+    pub fn ready_at(&self) -> Option<Timestamp> {
+        self.gate().map(|gate| gate.opens_at).or(self.task.as_ref()?.ready_at)
     }
 
     pub(crate) fn is_too_old(&self, now: Timestamp) -> bool {

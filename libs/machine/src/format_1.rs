@@ -133,6 +133,10 @@ impl Unfinished {
             lane: Default::default(),
             size: self.size,
             lost_leases: 0,
+            gate: None,
+            trigger: None,
+            ready_at: None,
+            followed: Default::default(),
         });
         Action { origin: self.origin, tally: self.tally, state, task }
     }

@@ -6,7 +6,9 @@
 
 mod action;
 mod commands;
+mod fact;
 pub mod format_1;
+mod gate;
 mod guard;
 mod lane;
 mod order;
@@ -27,10 +29,14 @@ pub use commands::{
     decide::{Choice, Decision},
     erase::Erased,
     plan::{Content, Offer, Plan, Work, is_erased},
+    prepare::{Gathered, Preparation},
     replay::{Replay, Replayed, Ruling, Verdict},
     restore::{Forgotten, Mark},
+    signal::{Listeners, Note, Signal},
     tie::Reading,
 };
+pub use fact::{Fact, Followed};
+pub use gate::{Conditions, Heard};
 pub use guard::Guard;
 pub use lane::Lane;
 pub use order::{Position, Role, Stage};
@@ -46,15 +52,22 @@ pub use state::{Effect, Ending, Status};
 pub fn step(slice: &mut Slice, command: Command, policy: &Policy, now: Timestamp) -> Result<Answer, Refusal> {
     use commands::*;
     // Each of these relies on the ledger knowing of every attempt.
-    let needs_all_attempts =
-        matches!(command, Command::Lease(..) | Command::MarkSending(..) | Command::Expire(_) | Command::Decide(..));
+    let needs_all_attempts = matches!(
+        command,
+        Command::Lease(..) | Command::MarkSending(..) | Command::Expire(_) | Command::Decide(..) | Command::Gather(..)
+    );
     if slice.is_unverified && needs_all_attempts {
         return Err(Refusal::Unverified);
     }
     let to_mark = restore::to_mark(slice, &command, policy);
+    let named = command.action();
     let answer = match command {
         Command::Plan(offer) => plan::plan(slice, offer, policy, now),
         Command::Replay(offer, replay) => replay::replay(slice, offer, &replay, policy, now),
+        Command::Gather(key, read_until) => prepare::gather(slice, key, read_until, now),
+        Command::Prepare(key, version, preparation) => {
+            prepare::prepare(slice, (key, version), preparation, policy, now)
+        }
         Command::Lease(key, lease) => attempt::lease(slice, key, lease, policy, now),
         Command::MarkSending(key, lease) => attempt::mark_sending(slice, key, lease),
         Command::Renew(key, lease) => attempt::renew(slice, key, lease, policy, now),
@@ -72,6 +85,8 @@ pub fn step(slice: &mut Slice, command: Command, policy: &Policy, now: Timestamp
         Command::Recall { mark, is_last_reading } => restore::recall(slice, &mark, is_last_reading, policy, now),
         Command::Doubt(key, forgotten) => restore::doubt(slice, key, forgotten, policy, now),
     }?;
+    // An action that could not be cancelled while it was being sent may have turned out not to have happened.
+    named.into_iter().for_each(|key| _ = signal::withdraw_if_cancelled(slice, key, now));
     slice.put_in_order(now);
     if let Some(key) = to_mark.filter(|_| !matches!(answer, Answer::NotLeased | Answer::TooLate)) {
         slice.mark(key);

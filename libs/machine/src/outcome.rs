@@ -70,6 +70,8 @@ pub struct Done {
     pub change: Option<(Value, Value)>,
     /// Something about the result that a person should know.
     pub note: Option<String>,
+    /// What the rule's `result.*` takes from the destination's answer, for the rules that follow this one.
+    pub result: Option<Box<serde_json::Map<String, Value>>>,
 }
 
 impl Outcome {

@@ -49,8 +49,18 @@ pub enum Reason {
     SameAction { event: Text },
     #[strum(to_string = "the same action as an earlier event, or an imported key")]
     KeySpent,
+    #[strum(to_string = "kept for `wait_for` or `cancel_on` of the rule {rules}")]
+    Signalled { rules: Text },
 
     // Why an action waits.
+    #[strum(to_string = "waiting for {names}, until {until:.0}")]
+    Awaiting { names: Text, until: Timestamp },
+    #[strum(to_string = "delayed until {until:.0}")]
+    Delayed { until: Timestamp },
+    #[strum(to_string = "waiting for the effect to prepare it")]
+    Preparing,
+    #[strum(to_string = "{detail}")]
+    FetchFailed { detail: Text },
     #[strum(to_string = "{detail}")]
     AttemptFailed { detail: Text },
     #[strum(to_string = "paused: {detail}")]
@@ -69,6 +79,8 @@ pub enum Reason {
     // Why an action is held.
     #[strum(to_string = "the event is older than `max_age`")]
     TooOld,
+    #[strum(to_string = "{names} did not come in time; it goes on when that comes, or on `release` without it")]
+    NeverCame { names: Text },
     #[strum(to_string = "the event {event} has the same position and another state")]
     Tie { event: Text },
     #[strum(
@@ -129,6 +141,10 @@ pub enum Reason {
     Withdrawn { replay: ReplayId },
     #[strum(to_string = "its redo was cancelled by the replay {replay}, which planned its event again without it")]
     RedoCancelled { replay: ReplayId },
+    #[strum(to_string = "cancelled by the event {event}")]
+    Cancelled { event: Text },
+    #[strum(to_string = "with what was awaited and fetched, its rule asks for nothing")]
+    Unwanted,
     #[strum(to_string = "its subject was erased")]
     Erased,
     #[strum(to_string = "the ledger was restored, and has read this state back from the stream")]

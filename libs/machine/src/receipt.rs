@@ -24,6 +24,8 @@ pub enum Reception {
     NoRule,
     Skipped,
     Planned,
+    /// It asks for no action, but actions may wait for it or be cancelled by it.
+    Signal,
     /// Each of its actions belongs to an earlier event.
     SameAction,
     /// A rule failed on it.

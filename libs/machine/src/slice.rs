@@ -1,15 +1,16 @@
 //! The part of a ledger that some commands need, and what they have changed in it.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
-use envelope::{EffectKey, EventKey, Key, LeaseId, ReplayId, ResourceKey, SubjectKey};
+use envelope::{EffectKey, EventKey, Key, LeaseId, ReplayId, ResourceKey, SignalKey, SubjectKey};
 use jiff::Timestamp;
 
 use crate::{
-    Action, Attempt, Content, Guard, Mark, Position, Receipt, Refusal, Replayed, Resource, Status, Text, Verdict,
+    Action, Attempt, Content, Fact, Guard, Listeners, Mark, Note, Position, Receipt, Refusal, Replayed, Resource,
+    Status, Text, Verdict,
     order::{Contest, Standing, Tiebreak},
     reason::Reason,
     state::{Pending, State},
@@ -28,6 +29,10 @@ pub struct Needs {
     pub unlikely_actions: Vec<EffectKey>,
     /// These resources, each with all of its unfinished actions.
     pub resources: Vec<ResourceKey>,
+    /// The newest event of each of these signals.
+    pub signals: Vec<SignalKey>,
+    /// For those of them that are being given, also the unfinished actions that listen.
+    pub given: Vec<SignalKey>,
     /// Whether and when these subjects were erased.
     pub subjects: Vec<SubjectKey>,
     /// Which of the events these replays have planned already, and their verdicts on the actions.
@@ -50,6 +55,7 @@ pub struct Slice {
     /// Keys that are taken, though no action has them: they were imported, or their history has expired.
     pub spent: HashSet<EffectKey>,
     pub resources: HashMap<ResourceKey, Resource>,
+    pub signals: HashMap<SignalKey, Listeners>,
     pub tombstones: HashMap<SubjectKey, Timestamp>,
     /// Those whom the effect has yet to erase at its destination. That would also remove what they have done since.
     pub being_erased: HashSet<SubjectKey>,
@@ -75,6 +81,10 @@ pub struct Changes {
     /// Which resources have something about which subjects, so that erasure finds them when the events are gone.
     pub subjects: BTreeSet<(SubjectKey, ResourceKey)>,
     pub spent: BTreeSet<EffectKey>,
+    /// For each signal that has a newer event.
+    pub signals: BTreeMap<SignalKey, Note>,
+    pub listeners: BTreeSet<(SignalKey, EffectKey)>,
+    pub facts: Vec<Fact>,
     pub attempts: Vec<Attempt>,
     /// What workers reported after they had lost their leases. It is only evidence.
     pub late_reports: Vec<(EffectKey, LeaseId, Text)>,
@@ -143,6 +153,11 @@ impl Slice {
                 }
             }
         }
+        let listeners = self.signals.values().flat_map(|signal| &signal.actions);
+        if listeners.clone().next().is_some() {
+            let asked = HashSet::<_>::from_iter(needs.actions.iter().copied());
+            needs.actions.extend(listeners.filter(|key| !asked.contains(key)));
+        }
         needs.resources.extend(self.unfinished.keys().filter(|key| !self.resources.contains_key(key)));
         needs.actions.len() + needs.resources.len() > before
     }
@@ -173,7 +188,8 @@ impl Slice {
     }
 
     /// Puts a newly planned action in, in the place of any with its key.
-    pub(crate) fn admit(&mut self, action: Action, content: Content) {
+    pub(crate) fn admit(&mut self, mut action: Action, content: Content) {
+        self.changes.facts.extend(Fact::of(&mut action));
         let (key, to, old) = (action.key(), action.status(), self.actions.get(&action.key()));
         let from = old.map(Action::status);
         self.unjudged.extend(old.filter(|old| old.task.is_some()).and_then(|old| old.origin.resource));
@@ -202,6 +218,7 @@ impl Slice {
         if (from != to && !(is_waiting(from) && is_waiting(to))) || action.is_in_doubt() != was_in_doubt {
             action.tally.version += 1;
         }
+        let fact = if from == to { None } else { Fact::of(action) };
         if to.is_finished() {
             action.task = None;
             action.origin.event.subject = action.origin.event.subject.filter(|_| action.has_text());
@@ -209,6 +226,7 @@ impl Slice {
                 self.unfinished.entry(resource).or_default().remove(&key);
             }
         }
+        self.changes.facts.extend(fact);
         self.unjudged.extend(resource);
         self.changes.moves.extend((from != to).then_some(Move { action: key, from: Some(from), to }));
     }
@@ -296,7 +314,7 @@ fn judge(action: &Action, standing: Standing, running: Option<&Action>, now: Tim
     let waiting = match &action.state {
         State::Pending(pending) => pending.clone(),
         State::Tied { due_at, doubt, .. } => Pending { due_at: *due_at, reason: None, doubt: *doubt, behind: None },
-        State::TooOld | State::Dead(_) => {
+        State::TooOld | State::Overdue { .. } | State::Dead(_) => {
             return if let Standing::Stale(reason) = standing {
                 Some(action.ended(Status::Stale, reason, now))
             } else {
@@ -309,7 +327,7 @@ fn judge(action: &Action, standing: Standing, running: Option<&Action>, now: Tim
     };
     let state = match standing {
         Standing::Stale(reason) => action.ended(Status::Stale, reason, now),
-        Standing::Tied(reason) if action.reason().map(Reason::root) == Some(&reason) => return None,
+        Standing::Tied(reason) if action.state.reason().map(Reason::root) == Some(&reason) => return None,
         Standing::Tied(reason) => {
             State::Tied { reason, read_at: Some(now), due_at: waiting.due_at, doubt: waiting.doubt }
         }

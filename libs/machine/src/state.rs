@@ -39,6 +39,8 @@ pub enum Status {
 }
 
 impl Status {
+    pub const UNFINISHED: [Self; 5] = [Self::Pending, Self::Running, Self::Unknown, Self::Held, Self::Dead];
+
     pub fn word(self) -> &'static str {
         self.into()
     }
@@ -69,6 +71,11 @@ pub(crate) enum State {
     },
     /// Held, because its event is older than `max_age`.
     TooOld,
+    /// Held, because something that it waits for has not come in time.
+    Overdue {
+        reason: Reason,
+        doubt: Option<Doubt>,
+    },
     Unknown {
         reason: Reason,
         doubt: Doubt,
@@ -147,7 +154,7 @@ impl State {
         match self {
             Self::Pending(_) => Status::Pending,
             Self::Running(_) => Status::Running,
-            Self::Tied { .. } | Self::TooOld => Status::Held,
+            Self::Tied { .. } | Self::TooOld | Self::Overdue { .. } => Status::Held,
             Self::Unknown { .. } => Status::Unknown,
             Self::Dead(_) | Self::Unplanned(_) => Status::Dead,
             Self::Finished(ending) => ending.status,
@@ -159,18 +166,21 @@ impl State {
             Self::Pending(pending) => pending.behind.as_ref().or(pending.reason.as_ref()),
             Self::Running(_) => None,
             Self::TooOld => Some(&Reason::TooOld),
-            Self::Tied { reason, .. } | Self::Unknown { reason, .. } | Self::Dead(reason) | Self::Unplanned(reason) => {
-                Some(reason)
-            }
+            Self::Tied { reason, .. }
+            | Self::Overdue { reason, .. }
+            | Self::Unknown { reason, .. }
+            | Self::Dead(reason)
+            | Self::Unplanned(reason) => Some(reason),
             Self::Finished(ending) => ending.reason.as_ref(),
         }
     }
 
     pub fn doubt(&self) -> Option<Doubt> {
         match self {
-            Self::Pending(Pending { doubt, .. }) | Self::Running(Running { doubt, .. }) | Self::Tied { doubt, .. } => {
-                *doubt
-            }
+            Self::Pending(Pending { doubt, .. })
+            | Self::Running(Running { doubt, .. })
+            | Self::Tied { doubt, .. }
+            | Self::Overdue { doubt, .. } => *doubt,
             Self::Unknown { doubt, .. } => Some(*doubt),
             Self::TooOld | Self::Dead(_) | Self::Unplanned(_) | Self::Finished(_) => None,
         }
@@ -182,7 +192,7 @@ impl State {
             Self::Pending(pending) => pending.behind.is_none().then_some(pending.due_at),
             Self::Running(running) => Some(running.lease_ends_at),
             Self::Tied { read_at: at, .. } | Self::Unknown { look_up_at: at, .. } => *at,
-            Self::TooOld | Self::Dead(_) | Self::Unplanned(_) | Self::Finished(_) => None,
+            Self::TooOld | Self::Overdue { .. } | Self::Dead(_) | Self::Unplanned(_) | Self::Finished(_) => None,
         }
     }
 }

@@ -11,6 +11,7 @@ mod reference;
 mod rest;
 mod restore;
 mod rules;
+mod workflow;
 mod world;
 
 pub use life::{Life, lives};

@@ -14,11 +14,32 @@ pub struct Life {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Event {
     /// It causes one action for each business key.
-    Invoice { number: u8 },
+    Invoice {
+        number: u8,
+    },
     /// It causes two actions, keyed by the event.
     Order,
+    /// It causes one delayed action for each business key. That waits for the invoice's `Address`, then fetches, and is cancelled
+    /// by a `Paid` that is not older.
+    Failed {
+        invoice: u8,
+        occurred: i64,
+    },
+    Paid {
+        invoice: u8,
+        occurred: i64,
+    },
+    Address {
+        invoice: u8,
+    },
     /// It writes some parts of a resource. `parts` has a bit for each.
-    State { resource: u8, position: i64, role: Role, parts: u8, value: u64 },
+    State {
+        resource: u8,
+        position: i64,
+        role: Role,
+        parts: u8,
+        value: u64,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -37,6 +58,12 @@ pub(crate) enum Happening {
     GiveBack(usize),
     /// So many seconds pass, and the leases that have ended are closed.
     Wait(u32),
+    /// The effect takes the actions whose gate's time has come. It may be behind on the stream.
+    Gather {
+        is_behind: bool,
+    },
+    /// It ends the preparation of one of them.
+    Prepare(Fetched),
     LookUp(usize),
     AskProvider(usize),
     ProviderAnswers(Option<u64>),
@@ -86,6 +113,17 @@ pub(crate) enum Fate {
 }
 
 #[derive(Clone, Copy, Debug)]
+pub(crate) enum Fetched {
+    Answer,
+    Busy,
+    NotFound,
+    /// With the answer, the rule asks for nothing.
+    Unwanted,
+    /// With the answer, the rule fails.
+    Unusable,
+}
+
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum RuleChange {
     RaiseVersion,
     /// The rules no longer want the events whose bit is set.
@@ -96,11 +134,18 @@ pub(crate) enum RuleChange {
 }
 
 pub fn lives() -> impl Strategy<Value = Life> {
-    (guarantee(), vec(event(), 2..10), vec(happening(), 1..70)).prop_map(|(guarantee, events, happenings)| Life {
-        guarantee,
-        events,
-        happenings,
-    })
+    let events = prop_oneof![3 => vec(event(), 2..10), 1 => vec(prop_oneof![5 => dunning(), 1 => event()], 2..10)];
+    let life = |(guarantee, events, happenings)| Life { guarantee, events, happenings };
+    (guarantee(), events, vec(happening(), 1..80)).prop_map(life)
+}
+
+fn dunning() -> impl Strategy<Value = Event> {
+    let invoice = || prop_oneof![3 => Just(0), 1 => Just(1)];
+    prop_oneof![
+        3 => (invoice(), 0..4_i64).prop_map(|(invoice, occurred)| Event::Failed { invoice, occurred }),
+        1 => (invoice(), 0..4_i64).prop_map(|(invoice, occurred)| Event::Paid { invoice, occurred }),
+        2 => invoice().prop_map(|invoice| Event::Address { invoice }),
+    ]
 }
 
 fn guarantee() -> impl Strategy<Value = Guarantee> {
@@ -132,6 +177,8 @@ fn happening() -> impl Strategy<Value = Happening> {
     use {Decision::*, Happening::*};
     let (pick, some) = (|| 0..16_usize, || prop_oneof![Just(u16::MAX), any::<u16>()]);
     let decision = select(&[Retry, Release, MarkDone, Dismiss, Dismiss, Redo, Replan, Replan, Assign]);
+    let failure = select(&[Fetched::Busy, Fetched::NotFound, Fetched::Unwanted, Fetched::Unusable]);
+    let fetched = prop_oneof![2 => Just(Fetched::Answer), 1 => failure];
     let change = prop_oneof![
         Just(RuleChange::RaiseVersion),
         some().prop_map(RuleChange::Ignore),
@@ -147,6 +194,8 @@ fn happening() -> impl Strategy<Value = Happening> {
         1 => pick().prop_map(Renew),
         1 => pick().prop_map(GiveBack),
         8 => select(&[1, 5, 40, 400, 90_000, 300_000]).prop_map(Wait),
+        7 => prop::bool::weighted(0.2).prop_map(|is_behind| Gather { is_behind }),
+        7 => fetched.prop_map(Prepare),
         2 => pick().prop_map(LookUp),
         3 => pick().prop_map(AskProvider),
         3 => select(&[None, Some(0), Some(7)]).prop_map(ProviderAnswers),

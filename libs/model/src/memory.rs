@@ -6,9 +6,9 @@ use std::{
     sync::Arc,
 };
 
-use envelope::{EffectKey, EventKey, ReplayId, ResourceKey, SubjectKey};
+use envelope::{EffectKey, EventKey, ReplayId, ResourceKey, SignalKey, SubjectKey};
 use jiff::Timestamp;
-use machine::{Action, Receipt, Resource, Slice, Verdict};
+use machine::{Action, Listeners, Receipt, Resource, Slice, Verdict};
 
 const WEEK: i64 = 7 * 86_400;
 
@@ -20,6 +20,8 @@ pub struct Memory {
     pub inputs: BTreeMap<EffectKey, Arc<str>>,
     pub spent: BTreeSet<EffectKey>,
     pub resources: BTreeMap<ResourceKey, Resource>,
+    /// Each with when it was last stored.
+    pub signals: BTreeMap<SignalKey, (Listeners, Timestamp)>,
     pub tombstones: BTreeMap<SubjectKey, Timestamp>,
     pub is_paused: bool,
     pub(crate) replayed: BTreeSet<(ReplayId, EventKey)>,
@@ -32,6 +34,7 @@ impl Memory {
         self.actions.values().for_each(|(action, _)| slice.add(action.clone()));
         slice.receipts.extend(self.receipts.iter().map(|(key, (receipt, _))| (*key, receipt.clone())));
         slice.resources.extend(resources.iter().map(|key| (*key, Resource::default())).chain(self.resources.clone()));
+        slice.signals.extend(self.signals.iter().map(|(key, (listeners, ..))| (*key, listeners.clone())));
         slice.spent.extend(&self.spent);
         slice.tombstones.extend(&self.tombstones);
         slice.replayed.extend(&self.replayed);
@@ -51,6 +54,15 @@ impl Memory {
         }
         self.receipts.extend(changes.receipts.iter().map(|key| (*key, (slice.receipts[key].clone(), now))));
         self.resources.extend(changes.resources.iter().map(|key| (*key, slice.resources[key].clone())));
+        for (key, listeners) in &slice.signals {
+            let (known, at) = self.signals.entry(*key).or_insert_with(|| (Listeners::default(), now));
+            *known = listeners.clone();
+            known.actions.sort();
+            known.actions.dedup();
+            if changes.signals.contains_key(key) {
+                *at = now;
+            }
+        }
         self.spent.extend(&changes.spent);
         for replayed in &changes.replayed {
             self.replayed.insert((replayed.replay, replayed.event));
@@ -66,6 +78,14 @@ impl Memory {
             |_: &EffectKey, (action, at): &mut (Action, Timestamp)| action.status().is_finished() && is_expired(at);
         let gone = self.actions.extract_if(.., is_gone);
         self.spent.extend(gone.filter(|(_, (action, _))| action.keeps_its_key()).map(|(key, _)| key));
+        let is_unfinished =
+            |key: &EffectKey| self.actions.get(key).is_some_and(|(action, _)| !action.status().is_finished());
+        self.signals.retain(|_, (listeners, at)| {
+            if *at < before && listeners.actions.iter().any(is_unfinished) {
+                *at = now;
+            }
+            *at >= before
+        });
         self.receipts.retain(|event, (_, at)| {
             let is_work =
                 |(action, _): &(Action, _)| action.origin().event.key == *event && !action.status().is_finished();

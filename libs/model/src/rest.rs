@@ -1,10 +1,10 @@
 //! The end of every life: the destination works again, and people see to whatever asks for them.
 
-use machine::{Decision, Status};
+use machine::{Decision, Reason, Status};
 
 use crate::{
     Checked, World, ensure,
-    life::{Event, Fate, Happening},
+    life::{Event, Fate, Fetched, Happening},
     rules::PARTS,
 };
 
@@ -22,10 +22,11 @@ impl World {
             let troubled = self.keys(|action| action.status().needs_a_person());
             self.check_nothing_is_stuck_unseen()?;
             let Some(&key) = troubled.first() else { return self.check_resources() };
+            let is_unplanned = matches!(self.ledger.actions[&key].0.reason(), Some(Reason::PlanningFailed { .. }));
             let decision = match self.ledger.actions[&key].0.status() {
                 Status::Unknown => Decision::Redo,
                 Status::Held => Decision::Release,
-                _ if self.ledger.inputs.contains_key(&key) => Decision::Retry,
+                _ if !is_unplanned => Decision::Retry,
                 _ => Decision::Dismiss,
             };
             self.decide(key, decision, false)?;
@@ -35,10 +36,15 @@ impl World {
 
     fn work_off(&mut self) -> Checked {
         for _ in 0..100 {
-            if self.keys(|action| action.status() == Status::Pending && action.due_at().is_some()).is_empty() {
+            let is_gated = !self.keys(|action| action.prepare_at().is_some()).is_empty();
+            if !is_gated
+                && self.keys(|action| action.status() == Status::Pending && action.due_at().is_some()).is_empty()
+            {
                 return Ok(());
             }
-            self.happen(&Happening::Wait(4000))?;
+            self.happen(&Happening::Wait(if is_gated { 90_000 } else { 4000 }))?;
+            self.gather(false)?;
+            while self.prepare(Fetched::Answer)? {}
             self.happen(&Happening::Work(Fate::Succeeds))?;
         }
         Err("stuck: an action is due for ever".into())

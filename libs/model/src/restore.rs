@@ -88,6 +88,7 @@ impl World {
         self.ledger = Memory { is_paused: self.ledger.is_paused, ..ledger };
         self.steps.iter_mut().for_each(|all| all.truncate(steps));
         self.is_recovering = true;
+        self.forget_preparations();
 
         for message in &stream {
             if let Message::Erased(subject, at) = message {

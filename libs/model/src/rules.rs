@@ -2,14 +2,16 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use envelope::{EffectKey, Envelope, Key, KeyBuilder, ResourceKey, SubjectKey};
+use envelope::{EffectKey, Envelope, Key, KeyBuilder, ResourceKey, SignalKey, SubjectKey};
 use jiff::Timestamp;
-use machine::{Offer, Plan, Position, Rule, Stage, Work};
+use machine::{Conditions, Followed, Offer, Plan, Position, Rule, Signal, Stage, Work};
 
 use crate::life::{Event, RuleChange};
 
 pub(crate) const PARTS: [&str; 2] = ["email", "name"];
 
+pub(crate) const DELAY: Duration = Duration::from_secs(30);
+const WAIT: Duration = Duration::from_secs(86_400);
 const MAX_AGE: Duration = Duration::from_secs(3 * 86_400);
 
 #[derive(Clone, Default)]
@@ -40,18 +42,29 @@ pub(crate) fn resource(number: u8) -> ResourceKey {
     Key::from_u128(u128::from(number) + 100).into()
 }
 
+pub(crate) fn signal(name: &str, invoice: u8) -> SignalKey {
+    KeyBuilder::new(name).part([invoice]).finish().into()
+}
+
 impl Received {
     pub fn jobs(&self) -> Vec<Job> {
         match self.event {
             Event::Invoice { number } => vec![("receipt", number.into(), 0)],
             Event::Order => vec![("line", self.index, 0), ("line", self.index, 1)],
             Event::State { .. } => vec![("state", self.index, 0)],
+            Event::Failed { invoice, .. } => vec![("reminder", invoice.into(), 0)],
+            Event::Paid { .. } | Event::Address { .. } => Vec::new(),
         }
     }
 
     fn envelope(&self) -> Envelope {
         let bytes = |key: Key| key.as_bytes().to_vec().into();
+        let occurred_at = match self.event {
+            Event::Failed { occurred, .. } | Event::Paid { occurred, .. } => Some(occurred),
+            _ => None,
+        };
         Envelope {
+            occurred_at,
             delivery_id: bytes(Key::max()),
             event_key: bytes(KeyBuilder::new("event").part([self.index as u8]).finish()),
             event_id: format!("evt_{}", self.index),
@@ -106,10 +119,22 @@ impl Rules {
                 true => (failure_key, String::new(), Err("a field is missing".into())),
                 false => (self.key(job), job.2.to_string(), Ok(work(received))),
             };
-            let has_business_key = job.0 == "receipt" && work.is_ok();
-            Plan { key, failure_key, rule, item, once_per: None, has_business_key, work }
+            let has_business_key = ["receipt", "reminder"].contains(&job.0) && work.is_ok();
+            let followed = Followed { done: true, dead: true };
+            Plan { key, failure_key, rule, item, once_per: None, has_business_key, followed, work }
         };
-        Offer { event: Arc::new(received.envelope()), plans: jobs.into_iter().map(plan).collect(), start: None }
+        let key = match received.event {
+            Event::Paid { invoice, .. } => Some(signal("paid", invoice)),
+            Event::Address { invoice } => Some(signal("address", invoice)),
+            _ => None,
+        };
+        let signals = Vec::from_iter(key.map(|key| Signal { key, rule: "reminder".into(), body: None }));
+        Offer {
+            event: Arc::new(received.envelope()),
+            plans: jobs.into_iter().map(plan).collect(),
+            signals,
+            start: None,
+        }
     }
 }
 
@@ -121,10 +146,18 @@ fn work(received: &Received) -> Work {
         resource: None,
         not_before: None,
         hold_after: None,
+        conditions: None,
     };
     match received.event {
         Event::Invoice { .. } => work.hold_after = Some(received.at + MAX_AGE),
         Event::Order => work.not_before = Some(received.at + Duration::from_secs(3)),
+        Event::Failed { invoice, .. } => {
+            let (awaited, cancelled_by) =
+                (vec![("address".into(), signal("address", invoice), WAIT)], signal("paid", invoice));
+            work.conditions = Some(Conditions { awaited, fetches: true, cancelled_by: Some(cancelled_by) });
+            (work.input, work.not_before) = ("null".into(), Some(received.at + DELAY));
+        }
+        Event::Paid { .. } | Event::Address { .. } => {}
         Event::State { resource: number, position, role, parts, value } => {
             let names = (0..).zip(PARTS).filter(|(bit, _)| parts >> bit & 1 == 1).map(|(_, name)| name.to_owned());
             let parts = BTreeMap::from_iter(names.map(|name| (name, value + u64::from(received.edition))));

@@ -19,6 +19,7 @@ use crate::{
     reference::Reference,
     restore::{Backup, Message},
     rules::{self, Job, Received, Rules},
+    workflow::Watch,
 };
 
 const DAY: Duration = Duration::from_secs(86_400);
@@ -34,6 +35,8 @@ pub struct Step {
     pub answers: Answers,
     /// The history was pruned before the commands.
     pub is_pruned: bool,
+    /// The ledger has been restored, and has yet to be compared with the stream.
+    pub is_recovering: bool,
     pub after: Memory,
 }
 
@@ -60,6 +63,7 @@ pub struct World {
     pub(crate) is_recovering: bool,
     pub(crate) events: Vec<Event>,
     pub(crate) rules: Rules,
+    pub(crate) watch: Watch,
     on_their_way: Vec<(Timestamp, Call)>,
     /// What has landed: each action, with its idempotency key and where.
     landed: BTreeSet<(EffectKey, EffectKey, Key)>,
@@ -119,6 +123,8 @@ impl World {
                 self.transact(call.map(|call| Command::GiveBack(call.key, call.lease)))?;
             }
             Happening::Wait(seconds) => self.wait(Duration::from_secs(seconds.into()))?,
+            Happening::Gather { is_behind } => self.gather(is_behind)?,
+            Happening::Prepare(fetched) => _ = self.prepare(fetched)?,
             Happening::LookUp(pick) => {
                 let Some(key) = choose(self.keys(|action| action.status() == Status::Unknown), pick) else {
                     return Ok(());
@@ -170,7 +176,7 @@ impl World {
             Happening::Prune(days) => {
                 self.wait(days * DAY)?;
                 self.ledger.prune(self.now - self.policy.history, self.now);
-                (self.is_pruned, self.backup) = (true, None);
+                (self.is_pruned, self.backup, self.watch.may_have_forgotten) = (true, None, true);
                 self.transact([])?;
             }
         }
@@ -185,6 +191,7 @@ impl World {
         let mut needs = Needs::default();
         commands.iter().for_each(|command| command.add_needs(&mut needs));
         let (mut slice, now) = (self.ledger.slice(&needs.resources), self.now);
+        slice.is_unverified = self.is_recovering;
         let step = |command: &Command| machine::step(&mut slice, command.clone(), &self.policy, now);
         let answers = Vec::from_iter(commands.iter().map(step));
         self.ledger.store(&slice, now);
@@ -195,9 +202,10 @@ impl World {
         let is_pruned = std::mem::take(&mut self.is_pruned);
         if let Some(steps) = &mut self.steps {
             let (policy, answers, after) = (self.policy.clone(), answers.clone(), self.ledger.clone());
-            steps.push(Step { now, policy, commands, answers, is_pruned, after });
+            steps.push(Step { now, policy, commands, answers, is_pruned, is_recovering: self.is_recovering, after });
         }
 
+        self.check_endings(&slice.changes().actions, &slice.changes().facts)?;
         let mut running = BTreeSet::new();
         for (key, (action, _)) in &self.ledger.actions {
             let says_nothing_happened = matches!(action.status(), Status::Dead | Status::Withdrawn);
@@ -253,7 +261,9 @@ impl World {
             return Ok(());
         };
         let (action, terms) = (&self.ledger.actions[&key].0, self.policy.terms);
-        let event: usize = self.ledger.inputs[&key].parse().expect("an event's number");
+        let event: usize =
+            self.ledger.inputs[&key].parse().map_err(|_| format!("attempted without its input: {key}"))?;
+        self.check_gate(key, event)?;
         ensure(!self.is_erased(event), || format!("attempted though erased: {key}"))?;
         self.reference.allow_attempt(key, terms, self.now)?;
         let job = self.received[&event].jobs()[action.origin().item.parse::<usize>().expect("an item's number")];
@@ -360,6 +370,7 @@ impl World {
             self.reference.redo(key, &self.received[&index].jobs());
         }
         let Some(Ok(answer)) = self.transact([Command::Decide(key, first.clone())])?.pop() else { return Ok(()) };
+        self.watch.overruled.extend(matches!(decision, Decision::Release | Decision::Redo).then_some(key));
         if twice && decision != Decision::Assign {
             let answers = self.transact([first, second].map(|choice| Command::Decide(key, choice)))?;
             ensure(answers.iter().all(Result::is_err), || format!("decided twice: {answers:?}"))?;
@@ -424,7 +435,8 @@ impl World {
     }
 
     fn import(&mut self, index: usize) -> Checked {
-        let job = Received { index, event: self.events[index], at: self.now, edition: 0 }.jobs()[0];
+        let jobs = Received { index, event: self.events[index], at: self.now, edition: 0 }.jobs();
+        let Some(&job) = jobs.first() else { return Ok(()) };
         let key = self.rules.key(job);
         self.lie_about(index);
         if self.transact([Command::Import(key)])?[0].is_ok() {
@@ -442,6 +454,7 @@ impl World {
 
     pub(crate) fn erase_at(&mut self, subject: SubjectKey, at: Timestamp) -> Checked {
         self.ledger.tombstones.insert(subject, at);
+        self.watch.may_have_forgotten = true;
         let actions = self.keys(|action| action.origin().event.subject == Some(subject));
         self.transact(actions.into_iter().map(Command::Erase).chain([Command::EraseValues(rules::resource(0))]))
             .map(drop)
@@ -466,7 +479,7 @@ impl World {
         self.ledger.actions.iter().filter(|(_, (action, _))| is_wanted(action)).map(|(key, _)| *key).collect()
     }
 
-    fn event_of(&self, key: EffectKey) -> usize {
+    pub(crate) fn event_of(&self, key: EffectKey) -> usize {
         self.ledger.actions[&key].0.origin().event.id["evt_".len()..].parse().expect("an event's number")
     }
 

@@ -10,7 +10,7 @@ use ledger::{
     effect::{Answers, Caution, pauses, transact_with},
     erasures,
     manifest::{self, Manifest},
-    transact,
+    restores, transact,
 };
 use machine::{Command, Resource};
 use proptest::{
@@ -67,6 +67,13 @@ async fn run(ledger: &Ledger, step: &Step, before: &Memory) -> Result<Answers, E
         }
         tx.commit().await?;
     }
+    let mut tx = ledger.begin().await?;
+    match (restores::unverified(&mut tx).await?, step.is_recovering) {
+        (None, true) => restores::suspect(&mut tx).await?,
+        (Some(incarnation), false) => restores::verify(&mut tx, &incarnation, 0).await?,
+        _ => {}
+    }
+    tx.commit().await?;
     let retention = Retention { payloads: policy.history, history: policy.history, keys: None };
     while step.is_pruned && retention.prune_effect(ledger, *now).await? {}
 

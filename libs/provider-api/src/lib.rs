@@ -1,6 +1,7 @@
-//! Reads from providers' APIs: one object to settle a tie, or a feed a page at a time.
+//! Reads from providers' APIs: one object for a rule or to settle a tie, or a feed a page at a time.
 
 mod feeds;
+mod fetch;
 mod refresh;
 mod waits;
 
@@ -120,6 +121,10 @@ impl Api {
     }
 
     async fn send(&self, request: RequestBuilder) -> Result<Answer, Failure> {
+        self.send_for(request, MAX_ANSWER).await
+    }
+
+    async fn send_for(&self, request: RequestBuilder, most: usize) -> Result<Answer, Failure> {
         let lost = |error: reqwest::Error| telemetry::chain(&error.without_url());
         let mut response = request.send().await.map_err(lost)?;
         let (status, headers, mut body) = (response.status(), response.headers().clone(), Vec::new());
@@ -130,8 +135,9 @@ impl Api {
         }
         while let Some(chunk) = response.chunk().await.map_err(lost)? {
             body.extend(chunk);
-            if body.len() > MAX_ANSWER {
-                return Err("the answer is larger than 64 MiB".into());
+            if body.len() > most {
+                let reason = format!("the answer is larger than {} MiB", most >> 20);
+                return Err(Failure { reason, wait: None, status: Some(StatusCode::PAYLOAD_TOO_LARGE) });
             }
         }
         Ok(Answer { headers, body: body.into() })

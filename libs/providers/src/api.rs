@@ -14,7 +14,7 @@ pub struct Api {
     pub keys: BTreeMap<String, Secret>,
     /// How often to fetch unasked.
     pub every: Option<Duration>,
-    /// The time between two pages.
+    /// The time between two pages, or two fetches of a rule.
     pub pace: Duration,
 }
 
@@ -90,6 +90,11 @@ fn read_keys(api: &Section, provider: &str) -> BTreeMap<String, Secret> {
 }
 
 impl Feed {
+    /// Whether a rule can fetch with its credentials. HubSpot's are good only for its journal.
+    pub fn can_fetch(&self) -> bool {
+        !matches!(self, Self::HubSpot { .. })
+    }
+
     fn read(api: &Section, provider: &str) -> Option<Self> {
         Some(match provider {
             "stripe" => Self::Stripe,

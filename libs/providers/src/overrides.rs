@@ -6,6 +6,7 @@ use rules::{Context, Expression, Lookup};
 
 use crate::{Draft, Request, fingerprint, provider::Identity, time::parse_time};
 
+#[derive(Default)]
 pub(crate) struct Overrides {
     id: Option<Id>,
     delivery_id: Option<Expression>,

@@ -1,7 +1,7 @@
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc, time::Duration};
 
 use config::{Id, Name, Named, Secret, Section, Size};
-use envelope::Scope;
+use envelope::{Envelope, Scope};
 
 use crate::{Api, Feed, overrides::Overrides, presets, provider::Provider, signature::Credential};
 
@@ -22,6 +22,8 @@ pub struct Source {
     pub(crate) public_url: String,
     pub(crate) accounts: Option<Vec<String>>,
     pub(crate) overrides: Overrides,
+    /// Only for an effect's facts, which can be of any tenant: each tenant's name in the file, by its name in keys.
+    tenants: Option<BTreeMap<String, String>>,
 }
 
 /// Reads a configured URL. The error says what to write.
@@ -36,6 +38,8 @@ pub struct Sources {
     pub environment: Named,
     pub retired: Vec<String>,
     all: Vec<Arc<Source>>,
+    /// `effects.NAME`, for each effect. Only rules can name these.
+    facts: Vec<Arc<Source>>,
     /// Includes the sources that have a fault, so that a rule which names one is not blamed as well.
     declared: Vec<String>,
 }
@@ -49,9 +53,12 @@ impl Sources {
             root.fault("sources", "there is no source", "add a table such as [sources.billing]");
         }
         let read = |(name, section): &(Named, Section)| Source::read(section, name, &environment.key).map(Arc::new);
+        let (all, glance) = (Vec::from_iter(sections.iter().filter_map(read)), root.glance_at_root());
+        let of_effect = |(name, _): &(Named, Section)| Source::of_facts(name, &environment.key, &all).into();
         Self {
             retired: root.names("retired_sources"),
-            all: sections.iter().filter_map(read).collect(),
+            facts: glance.named_sections("effects").iter().map(of_effect).collect(),
+            all,
             declared: sections.into_iter().map(|(name, _)| name.name).collect(),
             environment,
         }
@@ -63,6 +70,20 @@ impl Sources {
 
     pub fn get(&self, name: &str) -> Option<&Arc<Source>> {
         self.iter().find(|source| source.name == name)
+    }
+
+    /// The sources and the effects' facts.
+    pub fn with_facts(&self) -> impl Iterator<Item = &Arc<Source>> {
+        self.all.iter().chain(&self.facts)
+    }
+
+    /// The same as [`Sources::refer`], where `name` may also be an effect's facts.
+    pub fn refer_with_facts(&self, section: &Section, key: &str, name: &str) -> Option<Arc<Source>> {
+        let known = self.declared.iter().chain(self.facts.iter().map(|facts| &facts.name));
+        if !known.clone().any(|known| known == name) {
+            section.unknown(key, name, known.map(String::as_str));
+        }
+        self.with_facts().find(|source| source.name == name).cloned()
     }
 
     /// The source that a command names. The error lists those that there are.
@@ -81,6 +102,47 @@ impl Sources {
 }
 
 impl Source {
+    /// The name of the source that an effect's facts come from.
+    pub fn facts_of(effect: &str) -> String {
+        format!("effects.{effect}")
+    }
+
+    pub fn is_facts(&self) -> bool {
+        self.tenants.is_some()
+    }
+
+    /// The names that go into the keys for one of its events. A fact has the tenant and provider of its cause.
+    pub fn scope_of(&self, event: &Envelope) -> Cow<'_, Scope> {
+        let inherited =
+            || Scope { tenant: event.tenant.clone(), provider: event.provider.clone(), ..self.scope.clone() };
+        if self.is_facts() { Cow::Owned(inherited()) } else { Cow::Borrowed(&self.scope) }
+    }
+
+    /// The name in the file of the tenant of one of its events.
+    pub fn tenant_of<'a>(&'a self, event: &'a Envelope) -> &'a str {
+        self.tenants.as_ref().map_or(&self.tenant, |tenants| tenants.get(&event.tenant).unwrap_or(&event.tenant))
+    }
+
+    /// It takes no requests, as a polling source does not.
+    fn of_facts(effect: &Named, environment: &str, sources: &[Arc<Self>]) -> Self {
+        let (tenant, provider, source) = (String::new(), String::new(), Self::facts_of(&effect.key));
+        Self {
+            name: Self::facts_of(&effect.name),
+            tenant: String::new(),
+            scope: Scope { environment: environment.to_owned(), tenant, provider, source },
+            max_body: 0,
+            api: None,
+            silent_after: None,
+            provider: Arc::new(presets::Poll),
+            secrets: Vec::new(),
+            tolerance: TOLERANCE,
+            public_url: String::new(),
+            accounts: None,
+            overrides: Overrides::default(),
+            tenants: Some(sources.iter().map(|source| (source.scope.tenant.clone(), source.tenant.clone())).collect()),
+        }
+    }
+
     /// Whether its API can be asked for one object, and for every subscription.
     pub fn can_read_objects(&self) -> bool {
         self.api.as_ref().is_some_and(|api| matches!(api.feed, Feed::Stripe | Feed::Paddle))
@@ -172,6 +234,7 @@ impl Source {
             public_url,
             accounts,
             overrides,
+            tenants: None,
         })
     }
 }

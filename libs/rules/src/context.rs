@@ -1,7 +1,10 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use jiff::Timestamp;
@@ -26,6 +29,7 @@ pub struct Facts<'a> {
 }
 
 /// The variables of one event.
+#[derive(Clone)]
 pub struct Context {
     pub(crate) values: Value,
     /// The same with nulls undefined, for making text and keys.
@@ -74,6 +78,22 @@ impl Context {
         Self { values: variables(&self.values, Nulls::Kept), texts: variables(&self.texts, Nulls::Undefined) }
     }
 
+    /// The same variables and one more. `json` must be valid.
+    pub fn with(&self, name: &str, json: &Arc<str>) -> Self {
+        let variables = |rest: &Value, nulls| {
+            let value = Span::whole(json.clone(), nulls).value();
+            Value::from_object(Added { name: name.to_owned(), value, rest: rest.clone() })
+        };
+        Self { values: variables(&self.values, Nulls::Kept), texts: variables(&self.texts, Nulls::Undefined) }
+    }
+
+    /// The same variables for a condition, and a flag that is raised once it looks for any that is not among them.
+    pub(crate) fn watched(&self) -> (Self, Arc<AtomicBool>) {
+        let (rest, has_missed) = (self.values.clone(), Arc::<AtomicBool>::default());
+        let values = Value::from_object(Watched { rest, has_missed: has_missed.clone() });
+        (Self { values, texts: self.texts.clone() }, has_missed)
+    }
+
     pub fn new(body: Json, facts: &Facts) -> Self {
         let Facts { id, event_type, source, tenant, account, object_id, occurred_at } = *facts;
         let facts = Arc::new(([id, event_type, source, tenant, account, object_id].map(Value::from), occurred_at));
@@ -83,6 +103,35 @@ impl Context {
             Value::from_object(Variables { body, facts: facts.clone(), nulls, event: OnceLock::new() })
         };
         Self { values: variables(Nulls::Kept), texts: variables(Nulls::Undefined) }
+    }
+}
+
+/// One variable in front of the others.
+#[derive(Debug)]
+struct Added {
+    name: String,
+    value: Value,
+    rest: Value,
+}
+
+impl Object for Added {
+    fn get_value(self: &Arc<Self>, name: &Value) -> Option<Value> {
+        let value = if name.as_str()? == self.name { self.value.clone() } else { self.rest.get_item(name).ok()? };
+        (!value.is_undefined()).then_some(value)
+    }
+}
+
+#[derive(Debug)]
+struct Watched {
+    rest: Value,
+    has_missed: Arc<AtomicBool>,
+}
+
+impl Object for Watched {
+    fn get_value(self: &Arc<Self>, name: &Value) -> Option<Value> {
+        let value = self.rest.get_item(name).ok().filter(|value| !value.is_undefined());
+        self.has_missed.fetch_or(value.is_none(), Relaxed);
+        value
     }
 }
 

@@ -1,4 +1,5 @@
 use std::{
+    collections::HashSet,
     ops::Range,
     sync::{Arc, LazyLock},
 };
@@ -10,8 +11,13 @@ use serde::{Serialize, Serializer, ser::SerializeSeq};
 use crate::{Context, filters, payload, source};
 
 /// The variables of a rule, and those of a source's `identity`.
-pub(crate) const OF_EVENT: &[&str] = &["body", "event"];
+const OF_EVENT: &[&str] = &["body", "event"];
 const OF_REQUEST: &[&str] = &["body", "headers", "request"];
+
+/// What a rule's expressions and templates in this table may use.
+pub(crate) fn of_rule<'a>(section: &'a Section) -> Vec<&'a str> {
+    OF_EVENT.iter().copied().chain(section.variables().iter().map(String::as_str)).collect()
+}
 
 static EXPRESSIONS: LazyLock<Environment<'static>> = LazyLock::new(environment);
 
@@ -53,12 +59,13 @@ pub struct Expression {
     /// The key and the expression, for messages.
     what: String,
     source: String,
+    variables: HashSet<String>,
     compiled: Arc<minijinja::Expression<'static, 'static>>,
 }
 
 impl Expression {
     pub fn optional(section: &Section, key: &str) -> Option<Self> {
-        Self::compile(section, key, section.optional(key)?, OF_EVENT)
+        Self::compile(section, key, section.optional(key)?, &of_rule(section))
     }
 
     /// An optional expression for [`Context::of_request`].
@@ -78,12 +85,12 @@ impl Expression {
         } else {
             section.optional::<Vec<String>>(key).unwrap_or_default()
         };
-        let compile = |(index, source)| Self::compile(section, &format!("{key}[{index}]"), source, OF_EVENT);
+        let compile = |(index, source)| Self::compile(section, &format!("{key}[{index}]"), source, &of_rule(section));
         Vec::from_iter(sources.into_iter().enumerate().map(compile)).into_iter().collect()
     }
 
     pub fn required(section: &Section, key: &str, example: &str) -> Option<Self> {
-        Self::compile(section, key, section.required(key, &format!("{example:?}"))?, OF_EVENT)
+        Self::compile(section, key, section.required(key, &format!("{example:?}"))?, &of_rule(section))
     }
 
     fn compile(section: &Section, key: &str, source: String, variables: &[&str]) -> Option<Self> {
@@ -94,14 +101,33 @@ impl Expression {
             EXPRESSIONS.compile_expression_owned(source::prepare(&EXPRESSIONS, &source, true).map_err(fault).ok()?);
         let compiled = compiled.map_err(|error| section.fault(key, failure("not an expression", &error), fix)).ok()?;
         source::check_variables(&EXPRESSIONS, compiled.undeclared_variables(true), variables).map_err(fault).ok()?;
-        if ["once_per", "event_id"].contains(&key) && compiled.undeclared_variables(false).is_empty() {
+        if ["once_per", "event_id", "item_key"].contains(&key) && compiled.undeclared_variables(false).is_empty() {
             section.fault(
                 key,
                 "it is the same for every event, so only the first would count",
                 "remove the inner quotes",
             );
         }
-        Some(Self { what, source, compiled: Arc::new(compiled) })
+        Some(Self { what, source, variables: compiled.undeclared_variables(false), compiled: Arc::new(compiled) })
+    }
+
+    pub fn uses(&self, variable: &str) -> bool {
+        self.variables.contains(variable)
+    }
+
+    /// The JSON of each element of the list that the expression gives.
+    pub fn elements(&self, context: &Context, most: usize) -> Result<Vec<Arc<str>>, Error> {
+        let list = self.value(context)?;
+        if !matches!(list.kind(), ValueKind::Seq | ValueKind::Iterable) {
+            return Err(Error(format!("{} is missing, or is not a list", self.what)));
+        }
+        let json = |element| serde_json::to_string(&AsJson(element)).unwrap_or_else(|_| "null".into()).into();
+        let elements = payload::raw_elements(&list, most + 1)
+            .unwrap_or_else(|| list.try_iter().into_iter().flatten().take(most + 1).map(json).collect());
+        match elements.len() > most {
+            true => Err(Error(format!("{} has more than {most} items", self.what))),
+            false => Ok(elements),
+        }
     }
 
     /// The expression without its spacing, to tell whether it was changed.

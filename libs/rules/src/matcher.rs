@@ -1,3 +1,5 @@
+use std::sync::atomic::Ordering::Relaxed;
+
 use config::Section;
 use wildmatch::WildMatch;
 
@@ -35,6 +37,17 @@ impl Matcher {
     /// Kept apart from [`Matcher::accepts`] so that the payload of an unwanted type is never opened.
     pub fn wants(&self, event_type: &str) -> bool {
         self.types.iter().any(|glob| glob.matches(event_type))
+    }
+
+    /// Whether `when` needs the variable.
+    pub fn uses(&self, variable: &str) -> bool {
+        self.when.as_ref().is_some_and(|when| when.uses(variable))
+    }
+
+    /// Whether `when` could be true once the context has all of its variables. It is not if it comes out false without them.
+    pub fn may_accept(&self, context: &Context) -> bool {
+        let (context, has_missed) = context.watched();
+        !matches!(self.accepts(|| &context), Ok(false)) || has_missed.load(Relaxed)
     }
 
     pub fn accepts<'c>(&self, context: impl FnOnce() -> &'c Context) -> Result<bool, Error> {

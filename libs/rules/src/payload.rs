@@ -70,6 +70,13 @@ pub(crate) fn list_range(value: &Value) -> Option<Range<usize>> {
     Some(value.downcast_object_ref::<Array>()?.0.range.clone())
 }
 
+/// The text of the first elements, if `list` is one of a payload's own lists. Numbers then keep their digits as they were sent.
+pub(crate) fn raw_elements(list: &Value, most: usize) -> Option<Vec<Arc<str>>> {
+    let (Array(span, _), mut elements) = (list.downcast_object_ref()?, Vec::new());
+    span.json().for_each_element(|element| elements.extend((elements.len() < most).then(|| element.raw().into())));
+    Some(elements)
+}
+
 /// Visits the elements of a list. Those of a payload are not kept open afterwards, as a rule's lookups are, so that walking
 /// through a large one takes little memory.
 pub(crate) fn for_each_element(list: &Value, mut visit: impl FnMut(Value)) {

@@ -6,7 +6,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::{
     Context, Error,
-    engine::{OF_EVENT, environment, failure},
+    engine::{environment, failure, of_rule},
     source,
 };
 
@@ -49,7 +49,7 @@ impl Template {
 
     /// The key is the template's text, or `{ file = "path" }`.
     pub fn optional(section: &Section, key: &str, escape: Escape) -> Option<Self> {
-        let compiled = Self::compile(key, section.text_or_file(key)?, escape, OF_EVENT);
+        let compiled = Self::compile(key, section.text_or_file(key)?, escape, &of_rule(section));
         compiled.map_err(|(problem, fix)| section.fault(key, problem, fix)).ok()
     }
 

@@ -4,6 +4,7 @@
 mod address;
 mod kafka;
 mod nats;
+pub mod outlet;
 mod publisher;
 mod security;
 mod settings;

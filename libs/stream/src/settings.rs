@@ -4,7 +4,7 @@ use config::{Hidden, Secret, Section, Size};
 use url::Url;
 
 use crate::{
-    address::{self, Address},
+    address::{self, Address, Broker},
     kafka,
     security::Security,
 };
@@ -33,6 +33,8 @@ pub struct Settings {
     pub(crate) oauth: Option<kafka::oauth::Settings>,
     /// Further librdkafka properties.
     pub(crate) kafka: Vec<(String, Secret<Hidden>)>,
+    /// How long a Kafka producer goes on trying to write a record.
+    pub(crate) delivery_timeout: Duration,
 }
 
 impl Settings {
@@ -69,7 +71,36 @@ impl Settings {
             accepts_loss: section.optional("accept_loss").unwrap_or(false),
             oauth: kafka::oauth::Settings::read(&section),
             kafka: kafka::read_properties(&section.section("kafka"), ""),
+            // Inside ingress's deadline, so that nothing waits in a queue after its sender was told 503.
+            delivery_timeout: Duration::from_millis(2400),
         }
+    }
+
+    /// Only what it takes to connect, and to write to `name`.
+    pub(crate) fn of_outlet(section: &Section, broker: Broker, name: String) -> Option<Self> {
+        let parse = move |text: &str| match Address::parse(text)? {
+            address if address.broker == broker => Ok(address),
+            _ => Err("write a kafka:// URL with `topic`, or a nats:// URL with `subject`".to_owned()),
+        };
+        let (url, security) = (section.required_secret("url", parse), Security::read(section));
+        Some(Self {
+            oauth: kafka::oauth::Settings::read(section),
+            kafka: kafka::read_properties(&section.section("kafka"), ""),
+            // Long enough for a change of leader, and inside the attempt's own timeout.
+            delivery_timeout: Duration::from_secs(20),
+            url: url?,
+            security,
+            name,
+            consumer_prefix: None,
+            retention: None,
+            max_size: None,
+            replicas: None,
+            partitions: None,
+            takeover: Duration::ZERO,
+            monitor_url: None,
+            syncs: false,
+            accepts_loss: false,
+        })
     }
 
     pub fn retention(&self) -> Duration {

@@ -3,14 +3,19 @@ import { createServer } from "node:http2";
 import { type Context, createEndpointHandler, service } from "@restatedev/restate-sdk";
 import pg from "pg";
 import { Pool } from "undici";
-import { receive, type StripeEvent, setting, UPSERT } from "./stripe.js";
+import { receive, STEPS, type StripeEvent, setting, upsert } from "./stripe.js";
 
 const database = new pg.Pool({ connectionString: setting("DATABASE_URL"), max: 16 });
 
-// The upsert is not wrapped in `context.run`: that would cost a journal entry, and could still repeat after a crash.
-async function record(_context: Context, event: StripeEvent): Promise<void> {
-  const { id, customer, amount } = event.data.object;
-  await database.query({ name: "upsert", text: UPSERT, values: [id, customer, amount] });
+// A step is recorded before the next begins. The last is not wrapped in `context.run`: that would cost a journal entry,
+// and it could still repeat after a crash.
+async function record(context: Context, event: StripeEvent): Promise<void> {
+  for (const table of STEPS) {
+    const step = async (): Promise<void> => {
+      await database.query(upsert(table, event.data.object));
+    };
+    await (table === STEPS.at(-1) ? step() : context.run(table, step));
+  }
 }
 
 const services = [service({ name: "payments", handlers: { record } })];

@@ -2,6 +2,7 @@
 import cluster from "node:cluster";
 import { createHmac, timingSafeEqual } from "node:crypto";
 import Fastify from "fastify";
+import type { QueryConfig } from "pg";
 
 export interface StripeEvent {
   id: string;
@@ -22,8 +23,15 @@ export function setting(name: string): string {
   return value;
 }
 
-export const UPSERT = `insert into payments (id, customer, amount) values ($1, $2, $3)
-  on conflict (id) do update set applied = payments.applied + 1`;
+/** The table that each step writes. There is one step, or three in the trial of chains. */
+export const STEPS: string[] = process.env.CHAIN ? ["step_1", "step_2", "payments"] : ["payments"];
+
+/** The effect, as a prepared statement. */
+export function upsert(table: string, { id, customer, amount }: Payment): QueryConfig {
+  const text = `insert into ${table} (id, customer, amount) values ($1, $2, $3)
+    on conflict (id) do update set applied = ${table}.applied + 1`;
+  return { name: table, text, values: [id, customer, amount] };
+}
 
 const SECRET = setting("STRIPE_SECRET");
 const TOLERANCE_SECONDS = 300;

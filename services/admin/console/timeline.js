@@ -16,6 +16,45 @@ function step(entry, start) {
   );
 }
 
+/** One event of a workflow, with every action that it has led to. */
+function link({ event, depth, effects }, current) {
+  const action = (action) =>
+    h(
+      "li",
+      {},
+      h("p", {}, h("b", {}, action.effect), h("span", {}, ruleOf(action)), badge(action.state)),
+      h("p.muted", {}, prose(whyOf(action))),
+    );
+  const answer = (answer) =>
+    answer.actions.length > 0
+      ? answer.actions.map(action)
+      : h(
+          "li",
+          {},
+          h("p", {}, h("b", {}, answer.effect), badge(answer.outcome)),
+          h("p.muted", {}, prose(answer.summary)),
+        );
+  const name =
+    event.event_key === current ? h("b", {}, event.type) : h("a", { href: `#/event/${event.event_key}` }, event.type);
+  const row = h(
+    "li",
+    {},
+    h("p", {}, name, h("span.muted", {}, `from ${event.source}`)),
+    h("ul", {}, effects.map(answer)),
+  );
+  row.style.setProperty("--depth", depth);
+  return row;
+}
+
+function ruleOf(action) {
+  return action.item ? `rule ${action.rule}, item ${action.item}` : `rule ${action.rule}`;
+}
+
+function whyOf(action) {
+  const due = action.state === "pending" && action.due_at && `due ${new Date(action.due_at).toLocaleString()}`;
+  return [action.reason ?? action.destination_id, due].filter(Boolean).join("; ");
+}
+
 export async function timeline(_query, _status, key) {
   const { event, ...story } = await get(`events/${key}`);
   const facts = {
@@ -31,6 +70,8 @@ export async function timeline(_query, _status, key) {
     Outcome: (answer) => badge(answer.outcome),
     Why: (answer) => [
       prose(answer.summary),
+      answer.actions.length > 1 &&
+        answer.actions.map((action) => h("p", {}, badge(action.state), ` ${ruleOf(action)} `, prose(whyOf(action)))),
       answer.actions.map((action) => action.change && h("p.muted", {}, code(action.change))),
     ],
     "": (answer) => answer.actions.map((action) => decisions([action])),
@@ -57,6 +98,15 @@ export async function timeline(_query, _status, key) {
       ),
     ),
     card("What each effect did", table(answers, story.effects, "No effect is configured.")),
+    story.chain.length > 0 &&
+      card(
+        "Workflow",
+        h(
+          "ol.chain",
+          {},
+          story.chain.map((each) => link(each, event.event_key)),
+        ),
+      ),
     card(
       "Timeline",
       h(

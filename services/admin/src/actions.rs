@@ -33,6 +33,8 @@ pub struct Action {
     pub event_key: EventKey,
     pub event_id: Option<String>,
     pub rule: String,
+    /// Tells apart several actions of one rule for one event, such as the `item_key` of `for_each`.
+    pub item: Option<String>,
     pub rule_version: i32,
     /// A hash of the rule's text when it planned this action.
     pub revision: String,

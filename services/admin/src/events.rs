@@ -31,6 +31,8 @@ pub struct Event {
     pub object_id: Option<String>,
     pub received_at: At,
     pub occurred_at: Option<At>,
+    /// For a fact, the event whose action made it.
+    pub cause_key: Option<EventKey>,
     pub deliveries: i64,
     pub fingerprint: Uuid,
     /// The delivery that holds the payload.

@@ -15,6 +15,7 @@ use crate::{
     Admin, Effect, Error, Result, Role, State,
     actions::{self, Action},
     auth::Viewer,
+    chain::{self, Link},
     error::promptly,
     events::Event,
     quarantine,
@@ -31,6 +32,8 @@ pub struct Explanation {
     pub quarantine: Vec<quarantine::Entry>,
     pub effects: Vec<Answer>,
     pub timeline: Vec<Entry>,
+    /// The whole workflow that the event is part of, from its first event. It is empty if there is none.
+    pub chain: Vec<Link>,
 }
 
 /// What one effect did, or why it did nothing.
@@ -90,37 +93,56 @@ async fn explain(viewer: Viewer, admin: State, Path(event_key): Path<EventKey>) 
         .query_scalar::<Option<String>>("select traceparent from {schema}.claimed_events where slot = $1")
         .bind(event.slot());
     let trace_id = traceparent.fetch_one(&mut *tx).await?.as_deref().and_then(telemetry::trace::id).map(str::to_owned);
+    let (links, is_whole) = chain::of(&mut tx, &event).await?;
     drop(tx);
 
     let (mut effects, mut warnings) = (Vec::new(), Vec::new());
     if quarantine.iter().any(|entry| entry.closed_at.is_none()) {
         warnings.push("another version of this event is in quarantine".to_owned());
     }
-    let reads = admin.effects.iter().map(|effect| promptly(read(effect, &event, viewer.key.role)));
-    for (effect, read) in admin.effects.iter().zip(join_all(reads).await) {
-        let name = &effect.name.name;
-        let unreachable =
-            |error: Error| Answer { outcome: "unreachable".into(), summary: error.to_string(), ..Answer::default() };
-        let (answer, steps, version) = read.unwrap_or_else(|error| (unreachable(error), Vec::new(), None));
+    if !is_whole {
+        warnings.push("the chain has more facts than are shown".to_owned());
+    }
+    for (answer, steps, version) in read_all(&admin, &event, viewer.key.role).await {
+        let name = &answer.effect;
         if version.is_some_and(|version| version != event.fingerprint) {
             warnings.push(format!("{name} claimed another version of this event than the inbox did"));
         }
         timeline.extend(entries(name, steps));
-        effects.push(Answer { effect: name.clone(), ..answer });
+        effects.push(answer);
     }
     timeline.sort_by_key(|entry| entry.at);
 
+    let mut chain = Vec::new();
+    for (depth, event) in links {
+        let answers = read_all(&admin, &event, viewer.key.role).await.into_iter().map(|(answer, ..)| answer);
+        let effects =
+            answers.filter(|answer| !["no_rule", "not_its_source"].contains(&answer.outcome.as_str())).collect();
+        chain.push(Link { event: Event { source: admin.source_name(&event.source), ..event }, depth, effects });
+    }
     event.source = admin.source_name(&event.source);
     let trace_url = admin
         .trace_url
         .as_ref()
         .zip(trace_id.as_ref())
         .map(|(base, id)| format!("{}/trace/{id}", base.as_str().trim_end_matches('/')));
-    Ok(Json(Explanation { event, trace_id, trace_url, warnings, quarantine, effects, timeline }))
+    Ok(Json(Explanation { event, trace_id, trace_url, warnings, quarantine, effects, timeline, chain }))
 }
 
 fn entries(by: &str, entries: Vec<Entry>) -> Vec<Entry> {
     entries.into_iter().map(|entry| Entry { by: by.to_owned(), ..entry }).collect()
+}
+
+/// What [`read`] gives, for each effect.
+async fn read_all(admin: &Admin, event: &Event, role: Role) -> Vec<(Answer, Vec<Entry>, Option<Uuid>)> {
+    let of_effect = async |effect: &Effect| {
+        let unreachable =
+            |error: Error| Answer { outcome: "unreachable".into(), summary: error.to_string(), ..Answer::default() };
+        let read = promptly(read(effect, event, role)).await;
+        let (answer, steps, version) = read.unwrap_or_else(|error| (unreachable(error), Vec::new(), None));
+        (Answer { effect: effect.name.name.clone(), ..answer }, steps, version)
+    };
+    join_all(Vec::from_iter(admin.effects.iter().map(of_effect))).await
 }
 
 /// The effect's answer, its part of the timeline, and the version of the event that it claimed.
@@ -164,6 +186,7 @@ async fn summarize(
     if let Some(action) = actions.iter().max_by_key(urgency) {
         let pause = if action.state == "pending" { pauses::current(tx).await?.pop() } else { None };
         let parts = [
+            (actions.len() > 1).then(|| format!("{} actions", actions.len())),
             Some(format!("rule {}", action.rule)),
             (action.event_key != event.event_key)
                 .then(|| format!("by the earlier event {}", action.event_id.as_deref().unwrap_or("?"))),

@@ -5,6 +5,7 @@
 
 pub mod actions;
 mod auth;
+pub mod chain;
 mod console;
 pub mod decisions;
 pub mod effects;
@@ -98,11 +99,19 @@ impl Admin {
 
     /// Ledgers know a source by its name in keys. One that was retired has no other.
     fn source_key(&self, name: &str) -> String {
-        self.sources.get(name).map_or(name, |source| &source.scope.source).to_owned()
+        self.sources
+            .with_facts()
+            .find(|source| source.name == name)
+            .map_or(name, |source| &source.scope.source)
+            .to_owned()
     }
 
     fn source_name(&self, key: &str) -> String {
-        self.sources.iter().find(|source| source.scope.source == key).map_or(key, |source| &source.name).to_owned()
+        self.sources
+            .with_facts()
+            .find(|source| source.scope.source == key)
+            .map_or(key, |source| &source.name)
+            .to_owned()
     }
 }
 

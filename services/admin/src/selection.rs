@@ -14,7 +14,7 @@ use crate::{
 };
 
 const COLUMNS: &str =
-    "select event_key, event_id, event_type, source, account, object_id, received_at, occurred_at, fingerprint,
+    "select event_key, event_id, event_type, source, account, object_id, received_at, occurred_at, cause_key, fingerprint,
     coalesce(accepted_id, delivery_id) as payload_id,
     1 + (select count(*) from {schema}.later_deliveries d where d.event_key = e.event_key) as deliveries ";
 
@@ -24,6 +24,8 @@ pub(crate) struct Selection {
     pub keys: Vec<EventKey>,
     /// Those of `keys`, if they are known.
     pub slots: Vec<Uuid>,
+    /// Only the facts that these events have caused.
+    pub causes: Vec<EventKey>,
     pub event_id: Option<String>,
     pub object_id: Option<String>,
     pub account: Option<String>,
@@ -114,7 +116,8 @@ impl Selection {
             .or(term(Field::Account, &self.account))
             .or(term(Field::Type, &self.event_type.clone().filter(|glob| !glob.contains('*'))))
             .or(term(Field::Source, &self.source));
-        let keys = ledger::column(&self.keys, |key| Term::key(**key));
+        let keys = self.keys.iter().map(|key| Term::key(**key));
+        let keys = Vec::from_iter(keys.chain(self.causes.iter().copied().map(Term::cause)));
         let terms = if keys.is_empty() { term.as_slice() } else { &keys };
         Ok(Search::new(tx, History::Inbox, terms, (since.map(At::time), until.map(At::time)), is_newest_first).await?)
     }
@@ -145,6 +148,7 @@ impl Selection {
         query.equals("account", self.account.as_deref()).equals("source", self.source.as_deref());
         query.and("event_type like ?", self.event_type.as_deref().map(like));
         query.and("event_key = any (?)", Some(self.keys.clone()).filter(|keys| !keys.is_empty()));
+        query.and("cause_key = any (?)", Some(self.causes.clone()).filter(|keys| !keys.is_empty()));
         query.and("received_at >= ?", self.window.0).and("received_at <= ?", self.window.1);
         query
     }

@@ -211,11 +211,11 @@ async fn consumer(admin: &Admin, effect: Option<&Effect>, since: At, step_second
 }
 
 async fn work(tx: &mut Transaction) -> Result<Consumer> {
-    let unfinished = queue::unfinished(tx).await?;
+    let counts = queue::counts(tx, &machine::Status::UNFINISHED).await?;
     Ok(Consumer {
-        states: unfinished.counts.into_iter().map(|(state, count)| (state.word().to_owned(), count)).collect(),
+        states: counts.into_iter().map(|(state, count)| (state.word().to_owned(), count)).collect(),
         overdue_erasures: requests::overdue_erasures(tx).await?,
-        oldest_waiting: unfinished.oldest_waiting.map(At::from),
+        oldest_waiting: queue::oldest_waiting(tx).await?.map(At::from),
         pauses: pauses::current(tx)
             .await?
             .into_iter()

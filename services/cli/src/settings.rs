@@ -13,11 +13,12 @@ use ledger::names::{Entry, Kind, Names};
 type Define = fn(&Setup) -> Option<Definition>;
 
 /// An external effect is defined by its own binary.
-const KINDS: [(&str, Option<Define>); 6] = [
+const KINDS: [(&str, Option<Define>); 7] = [
     ("crm", Some(crm::define)),
     ("email", Some(email::define)),
     ("entitlement", Some(entitlement::define)),
     ("http", Some(http_effect::define)),
+    ("publish", Some(publish::define)),
     ("sql", Some(sql::define)),
     ("external", None),
 ];
@@ -53,7 +54,11 @@ impl Settings {
                 None => section.skip(),
             }
         }
-        let effects = effects.into_iter().collect::<Option<_>>();
+        let effects = effects.into_iter().collect::<Option<Vec<_>>>();
+        // An effect with a fault has no definition to say which facts it produces.
+        if let Some(effects) = &effects {
+            effect::workflow::check(&root, &shared.sources, &Vec::from_iter(effects));
+        }
         document.finish(effects.map(|effects| Self {
             shared,
             ingress,

@@ -51,7 +51,7 @@ impl Transactional for Postgres {
             Outcome::Done(Done {
                 id: attempt.resource.map(|id| id.to_string()),
                 change: Some((before.unwrap_or_default(), after)),
-                note: None,
+                ..Done::default()
             })
         };
         Ok(attempts.iter().zip(writes).zip(before).map(done).collect())

@@ -1,5 +1,6 @@
 //! The entitlement effect: one grant for each subscription or purchase, and an API that says what a subject may use.
 
+mod announce;
 mod api;
 mod grant;
 mod paddle;
@@ -9,8 +10,8 @@ mod stripe;
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use effect::{
-    Action, Attempt, Counts, Definition, Effect, Erasure, Event, Import, Ledger, Outcome, PlanError, Process, Rule,
-    Schema, Section, Setup, Transaction, Transactional, anyhow,
+    Action, Attempt, Counts, Definition, Effect, Erasure, Event, Fact, Import, Ledger, Lineage, Outcome, PlanError,
+    Process, Rule, Schema, Section, Setup, Transaction, Transactional, anyhow,
     config::{Hidden, Secret},
     sqlx,
 };
@@ -29,6 +30,10 @@ struct Entitlement {
     /// Each tenant's name in the file, and its name in the grants.
     tenants: BTreeMap<String, String>,
     terms: Terms,
+    /// Whether a rule follows the facts `access.*`.
+    is_followed: bool,
+    /// By tenant, for a change of access that no event has caused.
+    lineages: BTreeMap<String, Lineage>,
 }
 
 /// Reads one kind of a provider's events.
@@ -68,7 +73,15 @@ impl Effect for Entitlement {
             false => section.secret("token", Hidden::parse),
         };
         let tenants = setup.sources.iter().map(|source| (source.tenant.clone(), source.scope.tenant.clone())).collect();
-        Some(Self { api: section.optional("listen").zip(token), tenants, terms })
+        let own = section.optional::<Vec<String>>("sources").into_iter().flatten();
+        let scopes = own.filter_map(|name| Some(&setup.sources.get(&name)?.scope));
+        Some(Self {
+            api: section.optional("listen").zip(token),
+            is_followed: announce::TYPES.iter().any(|fact_type| setup.is_followed(fact_type)),
+            lineages: scopes.map(|scope| (scope.tenant.clone(), Lineage::without_event(scope))).collect(),
+            tenants,
+            terms,
+        })
     }
 
     fn rule(section: &Section) -> Option<Self::Rule> {
@@ -108,15 +121,32 @@ impl Effect for Entitlement {
 }
 
 impl Transactional for Entitlement {
-    const SCHEMA: Option<Schema> =
-        Some(Schema { kind: "entitlement", steps: &[include_str!("../../../migrations/entitlement/0001_grants.sql")] });
+    const SCHEMA: Option<Schema> = Some(Schema {
+        kind: "entitlement",
+        steps: &[
+            include_str!("../../../migrations/entitlement/0001_grants.sql"),
+            include_str!("../../../migrations/entitlement/0002_announcements.sql"),
+        ],
+    });
+
+    const FACTS: &[&str] = &announce::TYPES;
 
     async fn migrate(&self, tx: &mut Transaction) -> anyhow::Result<()> {
-        Ok(self.terms.write(tx).await?)
+        self.terms.write(tx).await?;
+        Ok(announce::migrate(tx, self.is_followed.then(|| serde_json::json!(self.terms).to_string())).await?)
     }
 
     async fn apply(&self, tx: &mut Transaction, attempts: &[Attempt<Change>]) -> Result<Vec<Outcome>, sqlx::Error> {
+        announce::touch(tx, attempts).await?;
         store::write(tx, attempts).await
+    }
+
+    async fn announce(&self, tx: &mut Transaction) -> Result<(Vec<Fact>, bool), sqlx::Error> {
+        announce::announce(tx, &self.lineages).await
+    }
+
+    async fn recall(&self, tx: &mut Transaction, facts: &[Fact]) -> Result<(), sqlx::Error> {
+        announce::recall(tx, facts).await
     }
 
     async fn erase(&self, tx: &mut Transaction, erasure: &Erasure) -> anyhow::Result<Counts> {

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use crate::grant::Change;
 
 /// The settings that are applied when access is read.
+#[derive(serde::Serialize)]
 pub(crate) struct Terms {
     /// A price or product ID, and a feature that it gives.
     pub features: Vec<(String, String)>,
@@ -45,7 +46,12 @@ pub(crate) async fn write(tx: &mut Transaction, attempts: &[Attempt<Change>]) ->
         Change::Grant(grant) => {
             let before = attempt.resource.and_then(|resource| before.remove(&resource.to_string())).unwrap_or_default();
             let after = clean_json(json!({ "status": grant.status, "items": grant.items }));
-            Outcome::Done(Done { id: Some(grant.id.clone()), change: Some((before, after)), note: grant.note.clone() })
+            Outcome::Done(Done {
+                id: Some(grant.id.clone()),
+                change: Some((before, after)),
+                note: grant.note.clone(),
+                ..Done::default()
+            })
         }
     };
     Ok(attempts.iter().map(done).collect())

@@ -1,6 +1,9 @@
 //! A rule's request, and what it becomes for one event.
 
-use effect::{Escape, Event, PlanError, Section, Template, http::Url};
+use effect::{
+    Escape, Event, PlanError, Section, Template,
+    http::{EventHeaders, Url},
+};
 use serde::{Deserialize, Serialize};
 
 const JSON: &str = "application/json";
@@ -10,17 +13,20 @@ pub(crate) struct Shape {
     method: &'static str,
     path: Option<Template>,
     pub has_variable_path: bool,
-    /// Without one, the body is the event's own.
+    headers: EventHeaders,
+    /// Without one, the body is the event's own, or with `for_each` the item.
     body: Option<(Template, &'static str)>,
 }
 
 /// Stored when it is planned, so that every attempt sends the same bytes.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Call {
     pub method: String,
     pub path: String,
     pub content_type: String,
     pub body: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub headers: Vec<(String, String)>,
 }
 
 impl Shape {
@@ -35,6 +41,7 @@ impl Shape {
             method: method.unwrap_or("POST"),
             path: Template::optional(rule, "path", Escape::Path),
             has_variable_path: rule.text_or_file("path").is_some_and(|path| path.contains('{')),
+            headers: EventHeaders::read(rule),
             body: json.or(form),
         })
     }
@@ -42,10 +49,11 @@ impl Shape {
     pub fn call(&self, event: &Event) -> Result<Call, PlanError> {
         let (body, content_type) = match &self.body {
             Some((template, content_type)) => (template.render(event.context())?, *content_type),
-            None => (event.body.raw().to_owned(), JSON),
+            None => (event.item().unwrap_or(event.body).raw().to_owned(), JSON),
         };
         let path = self.path.as_ref().map(|path| path.render(event.context())).transpose()?.unwrap_or_default();
-        Ok(Call { method: self.method.into(), path, content_type: content_type.into(), body })
+        let headers = self.headers.render(event)?;
+        Ok(Call { method: self.method.into(), path, content_type: content_type.into(), body, headers })
     }
 }
 

@@ -3,10 +3,10 @@
 mod call;
 
 use effect::{
-    Action, Attempt, Definition, Effect, Event, Expression, Guarantee, Outcome, PlanError, Remote, Section, Setup,
-    anyhow,
+    Action, Attempt, Definition, Done, Effect, Event, Expression, Guarantee, Outcome, PlanError, Remote, Section,
+    Setup, anyhow,
     config::Secret,
-    http::{self, Answer, Headers, Url, reqwest::header::HeaderMap},
+    http::{self, Answer, Headers, OAuth, OAuthSettings, Url, reqwest::header::HeaderMap},
     jiff::Timestamp,
     providers::SigningKey,
     rules::Context,
@@ -23,6 +23,7 @@ struct Http {
     url: Secret<Url>,
     secret: Option<Secret<SigningKey>>,
     headers: Headers,
+    oauth: Option<OAuthSettings>,
     manner: Manner,
 }
 
@@ -37,6 +38,7 @@ struct Client {
     url: Url,
     secret: Option<SigningKey>,
     headers: HeaderMap,
+    oauth: Option<OAuth>,
     manner: Manner,
     http: http::Client,
 }
@@ -45,17 +47,25 @@ impl Effect for Http {
     type Rule = Shape;
     type Input = Call;
 
+    const GIVES_ANSWERS: bool = true;
+
     fn configure(Setup { section, .. }: &Setup) -> Option<Self> {
         let (url, secret) =
             (section.required_secret("url", http::parse_url), section.secret("secret", SigningKey::parse));
         let headers = Headers::read(&section.section("headers"));
+        let oauth = section.has("oauth").then(|| OAuthSettings::read(&section.section("oauth"))).flatten();
+        if section.has("oauth")
+            && section.section("headers").keys().any(|name| name.eq_ignore_ascii_case("authorization"))
+        {
+            section.fault("oauth", "`headers` has an `authorization` too", "remove one of the two");
+        }
         let manner = Manner {
             quotes_key: section.optional("quote_idempotency_key").unwrap_or(false),
             success_when: Expression::over(section, "success_when", &["status", "response"]),
             // No default is safe: it decides between repeating a request and leaving it unknown.
             deduplicates: section.required("deduplicates", "false")?,
         };
-        Some(Self { url: url?, secret, headers, manner })
+        Some(Self { url: url?, secret, headers, oauth, manner })
     }
 
     fn rule(section: &Section) -> Option<Shape> {
@@ -66,6 +76,10 @@ impl Effect for Http {
         let call = shape.call(event)?;
         let lane = shape.has_variable_path.then(|| call.path.clone());
         Ok(vec![lane.into_iter().fold(Action::new(call), Action::lane)])
+    }
+
+    fn state(call: &Call) -> Option<Call> {
+        Some(Call { headers: http::EventHeaders::own(&call.headers), ..call.clone() })
     }
 }
 
@@ -83,33 +97,46 @@ impl Remote for Http {
             url: self.url.resolve()?,
             secret: self.secret.as_ref().map(Secret::resolve).transpose()?,
             headers: self.headers.resolve()?,
+            oauth: self.oauth.as_ref().map(OAuthSettings::resolve).transpose()?,
             manner: self.manner.clone(),
             http: http::client(self.manner.deduplicates)?,
         })
     }
 
     async fn apply(client: &Client, attempt: &Attempt<Call>) -> Outcome {
-        let (call, id, time) = (&attempt.input, attempt.key.to_string(), Timestamp::now().as_second());
-        let mut request = (client.http.request(call.method.parse().unwrap_or_default(), call.url(&client.url)))
-            .header("content-type", &call.content_type)
-            .header("idempotency-key", if client.manner.quotes_key { format!("\"{id}\"") } else { id.clone() })
-            .header("webhook-id", &id)
-            .header("webhook-timestamp", time);
-        if let Some(secret) = &client.secret {
-            request = request.header("webhook-signature", secret.sign(&id, time, call.body.as_bytes()));
-        }
-        let answer = http::send(request.headers(client.headers.clone()).body(call.body.clone())).await;
+        let (call, request) = (&attempt.input, || client.request(attempt));
+        let answer = match &client.oauth {
+            Some(oauth) => oauth.send(&client.http, request).await,
+            None => http::send(request()).await,
+        };
         match answer {
             // What is gone is one thing at the receiver, not the receiver.
             Ok(answer) if answer.status == 410 && !call.path.is_empty() => Outcome::Rejected(answer.describe()),
-            Ok(answer) => client.manner.judge(&answer),
+            Ok(answer) => client.manner.judge(attempt, &answer),
             Err(outcome) => outcome,
         }
     }
 }
 
+impl Client {
+    fn request(&self, attempt: &Attempt<Call>) -> http::RequestBuilder {
+        let (call, id, time) = (&attempt.input, attempt.key.to_string(), Timestamp::now().as_second());
+        let mut request = (self.http.request(call.method.parse().unwrap_or_default(), call.url(&self.url)))
+            .header("content-type", &call.content_type)
+            .header("idempotency-key", if self.manner.quotes_key { format!("\"{id}\"") } else { id.clone() })
+            .header("webhook-id", &id)
+            .header("webhook-timestamp", time);
+        if let Some(secret) = &self.secret {
+            request = request.header("webhook-signature", secret.sign(&id, time, call.body.as_bytes()));
+        }
+        // A rule's header takes the place of the effect's.
+        let own = call.headers.iter().filter_map(|(name, value)| name.parse().ok().zip(value.parse().ok()));
+        request.headers(self.headers.clone()).headers(own.collect()).body(call.body.clone())
+    }
+}
+
 impl Manner {
-    fn judge(&self, answer: &Answer) -> Outcome {
+    fn judge(&self, attempt: &Attempt<Call>, answer: &Answer) -> Outcome {
         if answer.status == 409 && self.deduplicates {
             return Outcome::Unknown(format!("a request with this key is still running: {}", answer.describe()));
         }
@@ -123,11 +150,14 @@ impl Manner {
         let response = answer.json();
         let context = || Context::of_values(&json!({ "status": answer.status.as_u16(), "response": response }));
         match self.success_when.as_ref().map_or(Ok(true), |condition| condition.is_true(&context())) {
-            Ok(true) => match &response["id"] {
-                Value::String(id) => Outcome::done_as(id),
-                Value::Number(id) => Outcome::done_as(id),
-                _ => Outcome::done(),
-            },
+            Ok(true) => {
+                let id = match &response["id"] {
+                    Value::String(id) => Some(id.clone()),
+                    Value::Number(id) => Some(id.to_string()),
+                    _ => None,
+                };
+                Outcome::Done(Done { id, result: attempt.result(&response), ..Done::default() })
+            }
             // A body that broke off says nothing against the status.
             Ok(false) if response.is_null() => {
                 Outcome::Inconclusive(format!("`success_when` is false, with no JSON in {}", answer.describe()))

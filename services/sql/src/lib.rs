@@ -59,7 +59,8 @@ impl Effect for Sql {
 
     fn configure(setup: &Setup) -> Option<Self> {
         let statement = |rule: &Section| {
-            Some((rule.optional("name")?, rule.text_or_file("statement")?, Expression::list(rule, "params")?.len()))
+            let params = if rule.is_empty_list("params") { None } else { rule.optional::<Vec<String>>("params") };
+            Some((rule.optional("name")?, rule.text_or_file("statement")?, params.unwrap_or_default().len()))
         };
         let statements: Vec<(_, String, _)> = setup.section.list("rules").iter().filter_map(statement).collect();
         let inserts = statements.iter().filter(|(_, statement, _)| insert::Insert::of(statement).is_some());

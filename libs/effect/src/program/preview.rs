@@ -6,7 +6,7 @@ use ::http::{HeaderName, HeaderValue};
 use anyhow::{Context, anyhow};
 use envelope::Envelope;
 use jiff::Timestamp;
-use machine::{Command, Needs, Offer, Reason, Slice};
+use machine::{Command, Needs, Reason, Slice};
 use providers::{Draft, Source, Sources};
 use serde_json::{Value, json};
 
@@ -81,20 +81,34 @@ impl PlanArguments {
 fn describe(event: &Envelope, effects: &[&Definition]) -> Value {
     let actions = effects.iter().flat_map(|effect| actions(event, effect));
     let quarantine = Some(&event.quarantine_reason).filter(|reason| !reason.is_empty());
-    json!({ "id": event.event_id, "type": event.event_type, "quarantine": quarantine, "actions": Vec::from_iter(actions) })
+    let signals = effects.iter().flat_map(|effect| {
+        let signal = |signal: machine::Signal| {
+            let kind = if signal.body.is_some() { "wait_for" } else { "cancel_on" };
+            json!({ "effect": effect.name.name, "rule": signal.rule, "kind": kind })
+        };
+        effect.planner.plan(event).unwrap_or_default().signals.into_iter().map(signal)
+    });
+    json!({
+        "id": event.event_id,
+        "type": event.event_type,
+        "quarantine": quarantine,
+        "actions": Vec::from_iter(actions),
+        "signals": Vec::from_iter(signals),
+    })
 }
 
 /// What the machine makes of the event on an empty ledger.
 fn actions(event: &Envelope, effect: &Definition) -> Vec<Value> {
-    let plans = effect.planner.plan(event).unwrap_or_default();
-    let command = Command::Plan(Offer { event: Arc::new(event.clone()), plans: plans.clone(), start: None });
+    let mut planned = effect.planner.plan(event).unwrap_or_default();
+    let (plans, resources) = (planned.plans.clone(), std::mem::take(&mut planned.resources));
+    let command = Command::Plan(planned.offer(Arc::new(event.clone()), None));
     let (mut slice, mut needs) = (Slice::default(), Needs::default());
     command.add_needs(&mut needs);
     slice.resources.extend(needs.resources.into_iter().map(|key| (key, Default::default())));
     let _ = machine::step(&mut slice, command, &effect.policy, Timestamp::now());
 
     let describe = |plan: &machine::Plan| {
-        let (action, input) = (slice.action(plan.key)?, plan.work.as_ref().ok().map(|work| &work.input));
+        let (action, work) = (slice.action(plan.key)?, plan.work.as_ref().ok());
         Some(json!({
             "effect": effect.name.name,
             "rule": plan.rule.name,
@@ -102,7 +116,12 @@ fn actions(event: &Envelope, effect: &Definition) -> Vec<Value> {
             "state": action.status(),
             "reason": action.reason().map(Reason::to_string),
             "reason_code": action.reason().map(Reason::code),
-            "input": input.and_then(|input| serde_json::from_str::<Value>(input).ok()),
+            "once_per": plan.once_per.as_deref().unwrap_or(event.unique_id()),
+            "item": Some(&plan.item).filter(|item| !item.is_empty()),
+            "resource": resources.iter().find(|(key, _)| *key == plan.key).map(|(_, name)| name),
+            "not_before": work.and_then(|work| work.not_before),
+            "followers": effect.followers.get(&plan.rule.name),
+            "input": work.and_then(|work| serde_json::from_str::<Value>(&work.input).ok()),
         }))
     };
     plans.iter().filter_map(describe).collect()
@@ -113,7 +132,7 @@ fn lines(event: &Value) -> Vec<String> {
     let mut lines = vec![format!("event {} {}", text(&event["id"]), text(&event["type"]))];
     if let Some(reason) = event["quarantine"].as_str() {
         lines.push(format!("  quarantined: {reason}"));
-    } else if list(&event["actions"]).next().is_none() {
+    } else if list(&event["actions"]).chain(list(&event["signals"])).next().is_none() {
         lines.push("  no rule matches".into());
     }
     for action in list(&event["actions"]) {
@@ -124,11 +143,22 @@ fn lines(event: &Value) -> Vec<String> {
             text(&action["key"])
         ));
         lines.extend(action["reason"].as_str().map(|reason| format!("    {}: {reason}", text(&action["state"]))));
+        let settings =
+            ["once_per", "item", "resource", "not_before"].into_iter().filter(|name| !action[name].is_null());
+        lines.push(format!(
+            "    ({})",
+            Vec::from_iter(settings.map(|name| format!("{name} {}", text(&action[name])))).join(", ")
+        ));
         match &action["input"] {
             Value::Null => {}
             Value::Object(input) => lines.extend(input.iter().map(|(name, value)| format!("    {name}: {value}"))),
             input => lines.push(format!("    {input}")),
         }
+        lines.extend(list(&action["followers"]).map(|follower| format!("    then {}", text(follower))));
+    }
+    for signal in list(&event["signals"]) {
+        let [effect, rule, kind] = ["effect", "rule", "kind"].map(|name| text(&signal[name]));
+        lines.push(format!("  {effect}, rule {rule}: it matches `{kind}`"));
     }
     lines
 }

@@ -3,10 +3,10 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use consumer::{Claim, Findings};
@@ -14,19 +14,19 @@ use envelope::{Batch, Bytes, Compression, EffectKey, Envelope, EventKey, Key};
 use jiff::Timestamp;
 use ledger::{
     Error, Ledger, Retention, Transaction,
-    effect::{Caution, crashes, pauses, queue, requests, transact_with},
+    effect::{Caution, crashes, facts, pauses, queue, requests, transact_with},
     manifest::Manifest,
     marks::Mark,
     restores::Recovered,
 };
-use machine::{Command, Guard, Offer, Reception, Replay, Slice, Status};
+use machine::{Command, Guard, Reception, Replay, Slice, Status};
 
 use super::{
     Runtime, recall,
     suspects::{self, Lot},
     transactional::{self, Apply},
 };
-use crate::planner::Plan;
+use crate::planner::{self, Planned};
 
 /// A larger batch means that events come by the thousand each second.
 const BUSY_BATCH: usize = 32;
@@ -37,11 +37,16 @@ const QUICK_BATCH: usize = 32;
 /// A failure in haste costs a whole claim, and often a wait for a lock, so after one failure more are expected for so many claims.
 const EXPECT_FAILURES_FOR: u32 = 16;
 
+/// `for_each` can make far more of a batch than its own size, so what is planned is claimed whenever it reaches this.
+const PLANNED_BYTES: usize = 32 << 20;
+
+/// Counting a million pending actions takes time, so that is done only after a rest of so many times what it last took.
+const COUNTING_REST: u32 = 500;
+
 pub(super) struct Claimer {
     pub runtime: Arc<Runtime>,
     /// The effect's name in keys, by which a replay names it.
     pub key: String,
-    pub planner: Arc<dyn Plan>,
     pub rules_hash: Key,
     pub retention: Retention,
     /// A transactional effect is applied in the claim's own transaction, so an action that succeeds never enters `work`.
@@ -51,6 +56,8 @@ pub(super) struct Claimer {
     pub is_careful: AtomicBool,
     /// So many further claims set failing statements apart, while they are still hasty about keys.
     pub expects_failures: AtomicU32,
+    /// When the pending actions are next counted.
+    pub next_count: Mutex<Instant>,
 }
 
 impl Claim for Claimer {
@@ -66,7 +73,7 @@ impl Claim for Claimer {
         let suspects = &self.runtime.suspects;
         let wary = if batch.envelopes.is_empty() { None } else { suspects.wary(ledger).await? };
         let Some(_wary) = wary else {
-            return self.claim_planned(ledger, batch, self.plan(&batch.envelopes, manifest, false)).await;
+            return self.claim_events(ledger, (batch, &batch.envelopes), manifest, false).await;
         };
         let lots = suspects.lots(ledger, &batch.envelopes).await?;
         let (process, no_positions) = (suspects.process, Batch::default());
@@ -76,7 +83,7 @@ impl Claim for Claimer {
             crashes::hand_over(ledger, process, &done, &in_hand).await?;
             // The batch counts as handled only with its last lot.
             let positions = if index + 1 == lots.len() { batch } else { &no_positions };
-            let result = self.claim_planned(ledger, positions, self.plan(events, manifest, *is_set_aside)).await;
+            let result = self.claim_events(ledger, (positions, events), manifest, *is_set_aside).await;
             if result.is_err() {
                 // A claim that fails is no death.
                 let _ = crashes::hand_over(ledger, process, &[], &[]).await;
@@ -108,14 +115,21 @@ impl Claim for Claimer {
     }
 
     async fn export(&self, tx: &mut Transaction) -> Result<(), Error> {
-        let (effect, unfinished) = (self.runtime.name.clone(), queue::unfinished(tx).await?);
-        for status in [Status::Pending, Status::Running, Status::Unknown, Status::Held, Status::Dead] {
-            let count = unfinished.counts.get(&status).copied().unwrap_or_default();
-            metrics::gauge!("hooklatch_actions", "effect" => effect.clone(), "state" => status.word())
-                .set(count as f64);
+        let (effect, started) = (self.runtime.name.clone(), Instant::now());
+        let counts_pending = started >= *self.next_count.lock().unwrap();
+        let states =
+            Vec::from_iter(Status::UNFINISHED.into_iter().filter(|state| counts_pending || *state != Status::Pending));
+        let counts = queue::counts(tx, &states).await?;
+        if counts_pending && counts.get(&Status::Pending) > Some(&10_000) {
+            *self.next_count.lock().unwrap() =
+                started + (started.elapsed() * COUNTING_REST).min(Duration::from_secs(300));
         }
-        let waited =
-            unfinished.oldest_waiting.map_or(0.0, |since| Timestamp::now().duration_since(since).as_secs_f64());
+        for status in states {
+            metrics::gauge!("hooklatch_actions", "effect" => effect.clone(), "state" => status.word())
+                .set(counts.get(&status).copied().unwrap_or_default() as f64);
+        }
+        let oldest = queue::oldest_waiting(tx).await?;
+        let waited = oldest.map_or(0.0, |since| Timestamp::now().duration_since(since).as_secs_f64());
         metrics::gauge!("hooklatch_oldest_waiting_seconds", "effect" => effect.clone()).set(waited);
         metrics::gauge!("hooklatch_erasures_overdue", "effect" => effect.clone())
             .set(requests::overdue_erasures(tx).await? as f64);
@@ -126,6 +140,25 @@ impl Claim for Claimer {
 }
 
 impl Claimer {
+    /// Claims the events, and with the last of them the positions of `batch`.
+    async fn claim_events(
+        &self,
+        ledger: &Ledger,
+        (batch, mut events): (&Batch, &[Envelope]),
+        manifest: &Manifest,
+        is_set_aside: bool,
+    ) -> Result<HashMap<EventKey, Reception>, Error> {
+        let (mut claimed, no_positions) = (HashMap::new(), Batch::default());
+        loop {
+            let commands = self.plan(&mut events, manifest, is_set_aside);
+            let positions = if events.is_empty() { batch } else { &no_positions };
+            claimed.extend(self.claim_planned(ledger, positions, commands).await?);
+            if events.is_empty() {
+                return Ok(claimed);
+            }
+        }
+    }
+
     async fn claim_planned(
         &self,
         ledger: &Ledger,
@@ -143,6 +176,7 @@ impl Claimer {
         let (has_failures, left) = (!slice.changes().attempts.is_empty(), self.expects_failures.load(Relaxed));
         self.expects_failures.store(if has_failures { EXPECT_FAILURES_FOR } else { left.saturating_sub(1) }, Relaxed);
         self.runtime.report(&slice).await;
+        consumer::losses(batch).for_each(|_| self.runtime.wake_relay.notify_one());
         let receipts = slice.changes().receipts.iter().filter(|_| telemetry::trace::is_on());
         Ok(receipts.map(|event| (*event, slice.receipts[event].outcome)).collect())
     }
@@ -160,18 +194,36 @@ impl Claimer {
         let mut turn = transact_with(tx, commands, &self.runtime.policy, Timestamp::now(), caution).await?;
         if let Some(effect) = &self.in_claim {
             transactional::attempt_new(&self.runtime, &**effect, &mut turn, !applies_in_haste).await?;
+            if turn.slice().is_unverified {
+                recall::own_facts(&self.runtime, &**effect, &mut turn.tx, &batch.envelopes).await?;
+            }
+        }
+        for loss in consumer::losses(batch) {
+            facts::relay_again(&mut turn.tx, loss).await?;
         }
         turn.record(batch);
         Ok(turn.commit().await?.1)
     }
 
-    /// It is done before the transaction begins, so that it holds no locks. Duplicates are planned too, as only the ledger
-    /// knows that they are.
-    fn plan(&self, envelopes: &[Envelope], manifest: &Manifest, is_set_aside: bool) -> Vec<Command> {
-        let plan_all = || envelopes.iter().filter_map(|event| self.command(event, manifest, is_set_aside)).collect();
+    /// Takes events off the front. It is done before the transaction begins, so that it holds no locks. Duplicates are planned
+    /// too, as only the ledger knows that they are.
+    fn plan(&self, events: &mut &[Envelope], manifest: &Manifest, is_set_aside: bool) -> Vec<Command> {
         // Only large bodies are compressed.
         let is_quick =
-            envelopes.len() <= QUICK_BATCH && envelopes.iter().all(|event| event.compression() == Compression::None);
+            events.len() <= QUICK_BATCH && events.iter().all(|event| event.compression() == Compression::None);
+        let mut plan_all = || {
+            let (mut commands, mut bytes) = (Vec::with_capacity(events.len()), 0);
+            while bytes < PLANNED_BYTES
+                && let Some(event) = events.split_off_first()
+            {
+                let command = self.command(event, manifest, is_set_aside);
+                if let Some(Command::Plan(offer) | Command::Replay(offer, _)) = &command {
+                    bytes += offer.plans.iter().map(|plan| planner::size(plan, event)).sum::<usize>();
+                }
+                commands.extend(command);
+            }
+            commands
+        };
         if is_quick { plan_all() } else { tokio::task::block_in_place(plan_all) }
     }
 
@@ -182,12 +234,13 @@ impl Claimer {
             return None;
         }
         // A replay is answered even for another source's event, as its runner waits for every effect.
-        let plans = if is_set_aside { self.planner.fail(event, suspects::REASON) } else { self.planner.plan(event) };
-        let plans = plans.or_else(|| event.replay.as_ref().map(|_| Vec::new()))?;
+        let planner = &self.runtime.planner;
+        let planned = if is_set_aside { planner.fail(event, suspects::REASON) } else { planner.plan(event) };
+        let planned = planned.or_else(|| event.replay.as_ref().map(|_| Planned::default()))?;
         // An effect that was added to a running system leaves the past alone, unless a replay or backfill names it.
         let is_named = event.named_effects.contains(&self.key) || !replayed_to.is_empty();
         let start = manifest.starts.get(&event.source).copied().flatten().filter(|_| !is_named);
-        let mut offer = Offer { event: Arc::new(event.clone()), plans, start };
+        let mut offer = planned.offer(Arc::new(event.clone()), start);
         if Guard::Claim.is_off() {
             Arc::make_mut(&mut offer.event).event_key = Key::new_v4().as_bytes().to_vec().into();
             offer.plans.iter_mut().for_each(|plan| plan.key = Key::new_v4().into());

@@ -1,12 +1,15 @@
 //! Runs one effect. Each of its tasks only builds commands for the machine, and does the I/O that the answers call for.
 //!
 //! The claimer turns batches from the stream into actions, and a worker attempts those that are left waiting. Side tasks
-//! look up unknown outcomes, ask providers about ties, and carry out erasures and imports.
+//! prepare actions that have waited, relay facts, look up unknown outcomes, ask providers about ties, and carry out erasures and imports.
 
 mod breaker;
 mod claimer;
 pub(crate) mod lookup;
+mod preparer;
+mod reading;
 mod recall;
+mod relay;
 mod remote;
 mod requests;
 mod suspects;
@@ -17,7 +20,7 @@ mod worker;
 
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
-use envelope::{EffectKey, KeyBuilder};
+use envelope::{EffectKey, KeyBuilder, Lineage};
 use futures_util::{FutureExt, future::BoxFuture};
 use jiff::Timestamp;
 use ledger::{
@@ -26,7 +29,8 @@ use ledger::{
 };
 use machine::{Action, Answer, Command, Policy, Slice, Status};
 use provider_api::Api;
-use stream::Stream;
+use providers::Source;
+use stream::{Publisher, Stream};
 use telemetry::{
     Process,
     trace::{self, Traced},
@@ -37,6 +41,7 @@ use tracing::Span;
 use crate::{
     Definition,
     attempt::{Lease, Raw},
+    planner::Plan,
     settings::Calls,
 };
 
@@ -44,6 +49,9 @@ pub use self::transactional::outcome_of_sql_error;
 
 /// The longest that a worker sleeps. Work that its own process claims wakes it at once; this finds the rest.
 const POLL: Duration = Duration::from_secs(1);
+
+/// The same for a side task that the rules give nothing to do. Earlier rules may have left it some work.
+const RARE_POLL: Duration = Duration::from_secs(10);
 
 /// The least that it sleeps while work is due that it cannot take, because another process has it.
 const BUSY_POLL: Duration = Duration::from_millis(50);
@@ -62,6 +70,14 @@ pub(crate) struct Runtime {
     suspects: suspects::Suspects,
     /// Wakes the worker.
     wake: Notify,
+    /// One for the actions that do not fetch, and one for those that do.
+    wake_preparer: [Notify; 2],
+    wake_relay: Notify,
+    planner: Arc<dyn Plan>,
+    /// The name in keys of the source that its facts come from.
+    facts_source: String,
+    /// The types of its own facts that a rule follows.
+    announced: Vec<&'static str>,
 }
 
 /// What a task got when it asked for actions that are due.
@@ -85,15 +101,24 @@ pub(crate) fn start(
     let (name, ledger) = (definition.name.name.clone(), consumer.ledger.clone());
     let marks = consumer.marks(&stream);
     let suspects = suspects::Suspects::new(&ledger);
-    let runtime = Arc::new(Runtime { name, ledger, policy, marks: marks.clone(), suspects, wake: Notify::new() });
+    let runtime = Arc::new(Runtime {
+        name,
+        ledger,
+        policy,
+        marks: marks.clone(),
+        suspects,
+        wake: Notify::new(),
+        wake_preparer: Default::default(),
+        wake_relay: Notify::new(),
+        planner: definition.planner.clone(),
+        facts_source: Source::facts_of(&definition.name.key),
+        announced: definition.announced.clone(),
+    });
 
-    let mut apis = HashMap::new();
-    for source in &definition.readable {
-        apis.extend(Api::of(source)?.map(|api| (source.scope.source.clone(), api)));
-    }
-    let (planner, rules_hash) = (definition.planner.clone(), definition.rules_hash);
+    let apis = open_apis(&definition.readable)?;
+    let rules_hash = definition.rules_hash;
     if !apis.is_empty() {
-        let reader = ties::Reader { apis, planner: planner.clone(), rules_hash };
+        let reader = ties::Reader { apis, rules_hash };
         repeat(process, &runtime, reader, |reader, runtime| reader.step(runtime).boxed());
     }
 
@@ -117,6 +142,7 @@ pub(crate) fn start(
         }
     };
     let in_claim = if let requests::Hooks::Transactional(effect) = &hooks { Some(effect.clone()) } else { None };
+    start_workflows(definition, &runtime, (&stream, in_claim.clone()), process)?;
     let key = definition.name.key.clone();
     let requests = requests::Requests { hooks, effect: key.clone(), sources: definition.sources.clone() };
     repeat(process, &runtime, requests, |requests, runtime| requests.step(runtime).boxed());
@@ -126,15 +152,51 @@ pub(crate) fn start(
         runtime,
         key,
         retention,
-        planner,
         rules_hash,
         in_claim,
         is_careful: false.into(),
         expects_failures: 0.into(),
+        next_count: std::time::Instant::now().into(),
     };
     // An API must keep its traffic while the broker is down, or while the rules are being changed.
     consumer.start(claimer, (stream, marks), api.is_none(), process);
     Ok(api)
+}
+
+fn start_workflows(
+    definition: &Definition,
+    runtime: &Arc<Runtime>,
+    (stream, effect): (&Arc<dyn Stream>, Option<Arc<dyn transactional::Apply>>),
+    process: &mut Process,
+) -> anyhow::Result<()> {
+    let (consumer, poll) = (consumer::effect_name(&definition.name), |is_used| if is_used { POLL } else { RARE_POLL });
+    let relay = relay::Relay {
+        runtime: runtime.clone(),
+        publisher: Publisher::new(stream.clone()),
+        announcer: effect.filter(|_| !definition.announced.is_empty()),
+        poll: poll(definition.followers.values().any(|lines| !lines.is_empty())),
+    };
+    let condition = process.health.condition(format!("{consumer} facts"), false);
+    process.spawn(relay.run(condition, process.shutdown.clone()));
+    let preparer = Arc::new(preparer::Preparer {
+        runtime: runtime.clone(),
+        apis: open_apis(&definition.fetched)?,
+        stream: stream.clone(),
+        consumer,
+        rules_hash: definition.rules_hash,
+        poll: poll(definition.has_gates),
+        reading: Default::default(),
+    });
+    for fetches in [false, true] {
+        process.spawn(preparer.clone().run(fetches, process.shutdown.clone()));
+    }
+    Ok(())
+}
+
+/// By the source's name in keys.
+fn open_apis(sources: &[Arc<Source>]) -> Result<HashMap<String, Api>, config::Fault> {
+    let open = |source: &Arc<Source>| Ok(Api::of(source)?.map(|api| (source.scope.source.clone(), api)));
+    sources.iter().map(open).filter_map(Result::transpose).collect()
 }
 
 /// Runs a side task, whose step gives how long to wait. The worker's condition already reports a database that is down.
@@ -214,11 +276,17 @@ impl Runtime {
             if let Ok(Answer::Leased(leased)) = answer { Some((*key, leased)) } else { None }
         };
         let leased = Vec::from_iter(keys.iter().zip(answers).filter_map(leased));
-        let mut inputs = turn.inputs(&ledger::column(&leased, |(key, _)| *key)).await?;
+        let keys = ledger::column(&leased, |(key, _)| *key);
+        let mut inputs = turn.inputs(&keys).await?;
+        let events = turn.events(if self.announced.is_empty() { &[] } else { &keys }).await?;
         let attempt = |(key, leased)| {
             let (action, input) = (turn.slice().action(key)?, inputs.remove(&key));
             let span = self.span(action, input.as_ref().and_then(|input| input.trace.as_ref()));
-            Some(Raw::of(action, leased, input.map(|input| input.json).unwrap_or_default(), lease(action), span))
+            Some(Raw {
+                lineage: events.get(&key).map(|event| Lineage::of(event)),
+                results: action.is_followed().then(|| self.planner.results(&action.origin().rule.name)).flatten(),
+                ..Raw::of(action, leased, input.map(|input| input.json).unwrap_or_default(), lease(action), span)
+            })
         };
         Ok(leased.into_iter().filter_map(attempt).collect())
     }
@@ -240,7 +308,7 @@ impl Runtime {
         span.child_of(traceparent)
     }
 
-    /// Counts and logs what a committed transaction did, and wakes the worker if it has left work. A reason's text stays in
+    /// Counts and logs what a committed transaction did, and wakes the tasks that it has left work for. A reason's text stays in
     /// the ledger, as it can quote a payload.
     async fn report(&self, slice: &Slice) {
         let (mut counts, mut troubled) = (HashMap::<_, u64>::new(), Vec::new());
@@ -259,15 +327,17 @@ impl Runtime {
             metrics::counter!("hooklatch_action_results_total", "effect" => self.name.clone(), "result" => result)
                 .increment(count);
         }
-        if slice
-            .changes()
-            .actions
-            .iter()
-            .any(|key| slice.action(*key).is_some_and(|action| action.status() == Status::Pending))
-        {
-            self.wake.notify_one();
+        for action in slice.changes().actions.iter().filter_map(|key| slice.action(*key)) {
+            match (action.prepare_at(), action.status()) {
+                (Some(_), _) => self.wake_preparer[usize::from(action.fetches())].notify_one(),
+                (_, Status::Pending) => self.wake.notify_one(),
+                _ => {}
+            }
         }
-
+        let may_announce = !self.announced.is_empty() && !slice.changes().moves.is_empty();
+        if may_announce || !slice.changes().facts.is_empty() {
+            self.wake_relay.notify_one();
+        }
         if !slice.changes().marks.is_empty() {
             self.marks.wake();
         }

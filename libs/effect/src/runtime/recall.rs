@@ -1,19 +1,24 @@
 //! An effect's part in recovering from a restore. `libs/consumer/src/recovery.rs` has the whole.
 
 use consumer::{Findings, in_time};
+use envelope::{Envelope, Origin};
 use jiff::Timestamp;
 use ledger::{
-    Error, Ledger, column,
+    Error, Ledger, Transaction, column,
     effect::{
         erasure, queue,
         requests::{self, Erasure, Request},
     },
-    erasures, manifest,
+    erasures::{self, Tombstones},
+    manifest,
     marks::Mark,
     restores::{self, Recovered},
     transact,
 };
 use machine::{Command, Forgotten, Policy};
+
+use super::{Runtime, transactional::Apply};
+use crate::Fact;
 
 pub(super) async fn marks(
     ledger: &Ledger,
@@ -50,6 +55,26 @@ pub(super) async fn marks(
     recovered.finished_actions = slice.changes().moves.iter().filter(is_finishing).count() as i64;
     recovered.has_forgotten |= recovered.decisions > 0 || answers.iter().any(Result::is_ok);
     Ok(recovered)
+}
+
+/// Gives the effect the facts of its own kinds among some events that a recovery reads.
+pub(super) async fn own_facts(
+    runtime: &Runtime,
+    effect: &dyn Apply,
+    tx: &mut Transaction,
+    events: &[Envelope],
+) -> Result<(), Error> {
+    let is_own = |event: &&Envelope| {
+        (&event.source, event.origin()) == (&runtime.facts_source, Origin::Fact)
+            && runtime.announced.contains(&event.event_type.as_str())
+    };
+    let own = Vec::from_iter(events.iter().filter(is_own));
+    if own.is_empty() {
+        return Ok(());
+    }
+    let erased = Tombstones::of(tx, &Vec::from_iter(own.iter().filter_map(|fact| fact.subject()))).await?;
+    let facts = Vec::from_iter(own.into_iter().filter(|fact| !erased.cover(fact)).filter_map(Fact::of));
+    Ok(effect.recall(tx, &facts).await?)
 }
 
 pub(super) async fn doubt(ledger: &Ledger, policy: &Policy, findings: Findings) -> Result<i64, Error> {

@@ -10,16 +10,14 @@ use ledger::{
     effect::{Caution, queue, transact_with},
     manifest,
 };
-use machine::{Answer, Command, Offer, Reading, Status};
+use machine::{Answer, Command, Reading, Status};
 use provider_api::Api;
 
 use super::{POLL, Runtime, Taken};
-use crate::planner::Plan;
 
 pub(super) struct Reader {
     /// By the source's name in keys.
     pub apis: HashMap<String, Api>,
-    pub planner: Arc<dyn Plan>,
     /// Only a process with the rules on record may plan.
     pub rules_hash: Key,
 }
@@ -42,19 +40,20 @@ impl Reader {
         }
         turn.commit().await?;
 
-        let read = async |(key, version, event)| self.record(runtime, key, self.read(event, version).await).await;
+        let read =
+            async |(key, version, event)| self.record(runtime, key, self.read(runtime, event, version).await).await;
         join_all(asked.into_iter().map(read)).await.into_iter().collect::<Result<(), _>>()?;
         Ok(Duration::ZERO)
     }
 
-    async fn read(&self, event: Option<Envelope>, version: u64) -> Reading {
+    async fn read(&self, runtime: &Runtime, event: Option<Envelope>, version: u64) -> Reading {
         let Some((api, event)) = event.and_then(|event| Some((self.apis.get(&event.source)?, event))) else {
             return Reading::Failed { detail: "its source has no `api.key`".into(), may_pass: false };
         };
         match api.refresh(&event).await {
             Ok(current) => {
-                let plans = self.planner.plan(&current).unwrap_or_default();
-                Reading::Read { offer: Offer { event: Arc::new(event), plans, start: None }, version }
+                let planned = runtime.planner.plan(&current).unwrap_or_default();
+                Reading::Read { offer: planned.offer(Arc::new(event), None), version }
             }
             Err(error) => Reading::Failed { detail: error.into(), may_pass: true },
         }

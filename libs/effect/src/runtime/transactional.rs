@@ -21,7 +21,7 @@ use sqlx::{AssertSqlSafe, Connection, Executor};
 use telemetry::{Condition, Process, Shutdown, trace::Traced};
 
 use super::{POLL, Runtime, Taken, suspects};
-use crate::{Counts, Erasure, Import, Transactional, attempt::Raw};
+use crate::{Counts, Erasure, Fact, Import, Transactional, attempt::Raw};
 
 /// A locked row or a slow statement must not stall the batch. A deferred constraint must fail here, not at commit.
 pub(super) const LIMITS: &str =
@@ -44,6 +44,8 @@ pub(crate) trait Apply: Send + Sync {
     async fn apply_apart(&self, tx: &mut Transaction, attempts: &[Raw]) -> Option<Vec<Outcome>>;
     async fn erase(&self, tx: &mut Transaction, erasure: &Erasure) -> anyhow::Result<Counts>;
     async fn import(&self, tx: &mut Transaction, import: &Import<'_>) -> anyhow::Result<u64>;
+    async fn announce(&self, tx: &mut Transaction) -> Result<(Vec<Fact>, bool), sqlx::Error>;
+    async fn recall(&self, tx: &mut Transaction, facts: &[Fact]) -> Result<(), sqlx::Error>;
     fn serve(&self, ledger: &Ledger, process: &mut Process) -> anyhow::Result<Option<SocketAddr>>;
 }
 
@@ -77,6 +79,14 @@ impl<E: Transactional> Apply for E {
 
     async fn import(&self, tx: &mut Transaction, import: &Import<'_>) -> anyhow::Result<u64> {
         Transactional::import(self, tx, import).await
+    }
+
+    async fn announce(&self, tx: &mut Transaction) -> Result<(Vec<Fact>, bool), sqlx::Error> {
+        Transactional::announce(self, tx).await
+    }
+
+    async fn recall(&self, tx: &mut Transaction, facts: &[Fact]) -> Result<(), sqlx::Error> {
+        Transactional::recall(self, tx, facts).await
     }
 
     fn serve(&self, ledger: &Ledger, process: &mut Process) -> anyhow::Result<Option<SocketAddr>> {

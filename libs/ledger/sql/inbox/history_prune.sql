@@ -17,6 +17,6 @@ with page as (
     update {schema}.event_history set filed_at = $4
     where filed_at < $1 and received_at = any (array(select received_at from page where stays))
         and event_key = any (array(select event_key from page where stays))
-    returning received_at, event_key, event_id, object_id, subject_key, account, event_type, source
+    returning received_at, event_key, event_id, object_id, subject_key, cause_key, account, event_type, source
 )
 select (select max(received_at) from page), (select json_agg(moved) from moved)

@@ -44,6 +44,7 @@ pub async fn erase<'p>(
     let scrub = turn.tx.query(include_str!("../../sql/effect/subject_scrub.sql")).bind(subject);
     let scrub = scrub.bind([column(events, |event| event.0), column(&actions, |action| action.1)].concat()).bind(&keys);
     scrub.bind(Reason::Erased.to_string()).bind(to_json(&Reason::Erased)).execute(&mut *turn.tx).await?;
+    super::facts::erase(&mut turn.tx, subject).await?;
 
     let is_running =
         |key: &&EffectKey| turn.slice().action(**key).is_some_and(|action| action.status() == Status::Running);

@@ -2,6 +2,8 @@
 
 pub mod crashes;
 pub mod erasure;
+pub mod facts;
+pub mod gates;
 pub mod lanes;
 pub mod pauses;
 pub mod queue;

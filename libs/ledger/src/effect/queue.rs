@@ -44,12 +44,16 @@ pub const INPUT_BYTES: usize = 16 << 20;
 pub async fn due(tx: &mut Transaction, status: Status, limit: usize, now: Timestamp) -> Result<Vec<EffectKey>, Error> {
     let query = tx.query_as::<(EffectKey, i32)>(include_str!("../../sql/effect/work_due.sql"));
     let due = query.bind(status.word()).bind(Time(now)).bind(limit as i64).fetch_all(&mut **tx).await?;
+    Ok(as_many_as_fit(due))
+}
+
+pub(super) fn as_many_as_fit(due: Vec<(EffectKey, i32)>) -> Vec<EffectKey> {
     let mut bytes = 0;
     let fits = |(index, (_, size)): &(usize, (_, i32))| {
         bytes += *size as usize;
         *index == 0 || bytes <= INPUT_BYTES
     };
-    Ok(due.into_iter().enumerate().take_while(fits).map(|(_, (key, _))| key).collect())
+    due.into_iter().enumerate().take_while(fits).map(|(_, (key, _))| key).collect()
 }
 
 /// The next unfinished actions in the order of their keys: all of them, or only those that are running.
@@ -100,8 +104,16 @@ pub async fn traces(tx: &mut Transaction, keys: &[EffectKey]) -> Result<BTreeMap
 
 /// The event of an unfinished action.
 pub async fn envelope(tx: &mut Transaction, key: EffectKey) -> Result<Option<Envelope>, Error> {
-    let query = tx.query_scalar::<Vec<u8>>("select envelope from {schema}.contents where effect_key = $1");
-    Ok(query.bind(key).fetch_optional(&mut **tx).await?.and_then(|bytes| Envelope::open(bytes.into()).ok()))
+    Ok(envelopes(tx, &[key]).await?.pop().map(|(_, event)| event))
+}
+
+pub(super) async fn envelopes(tx: &mut Transaction, keys: &[EffectKey]) -> Result<Vec<(EffectKey, Envelope)>, Error> {
+    if keys.is_empty() {
+        return Ok(Vec::new());
+    }
+    let query = tx.query_as("select effect_key, envelope from {schema}.contents where effect_key = any ($1)");
+    let open = |(key, bytes): (EffectKey, Vec<u8>)| Some((key, Envelope::open(bytes.into()).ok()?));
+    Ok(query.bind(keys).fetch_all(&mut **tx).await?.into_iter().filter_map(open).collect())
 }
 
 /// The copy that any unfinished action of the event keeps.
@@ -116,19 +128,18 @@ pub async fn envelope_of_event(tx: &mut Transaction, event: EventKey, id: &str) 
     }
 }
 
-pub struct Unfinished {
-    pub counts: BTreeMap<Status, i64>,
-    /// When the event of the longest waiting action arrived. One that is scheduled for later is not waiting, and nor is
-    /// one that is behind another action.
-    pub oldest_waiting: Option<Timestamp>,
+/// How many actions have each of these states. One that none has is left out.
+pub async fn counts(tx: &mut Transaction, states: &[Status]) -> Result<BTreeMap<Status, i64>, Error> {
+    let query =
+        tx.query_as::<(String, i64)>("select state, count(*) from {schema}.work where state = any ($1) group by state");
+    let counts = query.bind(crate::column(states, |state| state.word())).fetch_all(&mut **tx).await?.into_iter();
+    Ok(counts.filter_map(|(status, count)| Some((status.parse().ok()?, count))).collect())
 }
 
-pub async fn unfinished(tx: &mut Transaction) -> Result<Unfinished, Error> {
-    let counts = tx.query_as::<(String, i64)>("select state, count(*) from {schema}.work group by state");
-    let oldest = tx.query_scalar::<Option<Time>>(
-        "select min(created_at) from {schema}.work where state = 'pending' and due_at is not null and (attempts > 0 or due_at <= now())",
-    );
-    let counts = counts.fetch_all(&mut **tx).await?.into_iter();
-    let counts = counts.filter_map(|(status, count)| Some((status.parse().ok()?, count))).collect();
-    Ok(Unfinished { counts, oldest_waiting: oldest.fetch_one(&mut **tx).await?.map(|time| time.0) })
+/// Since when the oldest work has been waiting for the effect: an action that is due or failing, or a fact that is not on the
+/// stream. An action that waits for its time, for an event or for another action does not count.
+pub async fn oldest_waiting(tx: &mut Transaction) -> Result<Option<Timestamp>, Error> {
+    let action = tx.query_scalar::<Option<Time>>(include_str!("../../sql/effect/work_oldest.sql"));
+    let action = action.fetch_one(&mut **tx).await?.map(|time| time.0);
+    Ok(action.into_iter().chain(super::facts::oldest_unrelayed(tx).await?).min())
 }

@@ -2,11 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use envelope::{DecisionId, EffectKey, EventKey, Key, ReplayId, ResourceKey, SubjectKey};
+use envelope::{DecisionId, EffectKey, EventKey, Key, ReplayId, ResourceKey, SignalKey, SubjectKey};
 use jiff::Timestamp;
 use machine::{
-    Action, Cause, Effect, Ending, Finished, Needs, Origin, Reason, Receipt, Reception, Resource, Rule, Slice, Status,
-    Tally, Text, Verdict,
+    Action, Cause, Effect, Ending, Finished, Heard, Listeners, Needs, Origin, Reason, Receipt, Reception, Resource,
+    Rule, Slice, Status, Tally, Text, Verdict,
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use sqlx::{Row, postgres::PgRow};
@@ -83,6 +83,11 @@ fn statement(needs: &Needs) -> Statement {
     Tombstones::select(&mut read, &needs.subjects);
     read.select(include_str!("../../sql/effect/claims_read.sql"));
     read.bind(column(&needs.claims, |event| slot_in(needs, **event))).bind(&needs.unlikely_actions);
+    // Before the resources and actions, which is the order of the locks.
+    if !needs.signals.is_empty() {
+        read.with(include_str!("../../sql/effect/signals_lock.sql")).bind(&needs.signals);
+        read.select(include_str!("../../sql/effect/signals_read.sql")).bind(&needs.given);
+    }
     if has_records(needs) {
         read.with(include_str!("../../sql/effect/slice_lock.sql"))
             .select(include_str!("../../sql/effect/slice_read.sql"));
@@ -113,6 +118,12 @@ fn assemble(row: &PgRow, needs: &Needs) -> Result<(Slice, Stored, bool), Error> 
         for (replay, action, verdict) in list::<(ReplayId, EffectKey, Verdict)>(row, "verdicts")? {
             let counted = slice.verdicts.entry((replay, action)).or_insert(verdict);
             *counted = verdict.max(*counted);
+        }
+    }
+    if !needs.signals.is_empty() {
+        for LockedSignal { key, heard, actions, is_fresh: is_same } in list(row, "signals")? {
+            is_fresh &= is_same;
+            slice.signals.insert(key, Listeners { heard, actions });
         }
     }
     if !has_records(needs) {
@@ -163,6 +174,14 @@ pub(crate) fn list<T: DeserializeOwned>(row: &PgRow, name: &str) -> Result<Vec<T
 struct LockedResource {
     key: ResourceKey,
     state: Resource,
+    is_fresh: bool,
+}
+
+#[derive(Deserialize)]
+struct LockedSignal {
+    key: SignalKey,
+    heard: Option<Heard>,
+    actions: Vec<EffectKey>,
     is_fresh: bool,
 }
 

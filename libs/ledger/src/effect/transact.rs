@@ -2,11 +2,11 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use envelope::{Batch, EffectKey, Key};
+use envelope::{Batch, EffectKey, Envelope, Key};
 use jiff::Timestamp;
 use machine::{Answer, Command, Needs, Policy, Refusal, Slice};
 
-use super::{Input, Stored, Trace, queue, read, write};
+use super::{Input, Stored, Trace, facts, queue, read, write};
 use crate::{Error, Statement, Transaction, journal, marks::Mark};
 
 /// One for each command, in order.
@@ -92,6 +92,15 @@ impl Turn<'_> {
         Ok(inputs)
     }
 
+    /// The events of these actions, which were unfinished at some time in this turn. Like [`Turn::inputs`], it reads only those
+    /// that were planned before it.
+    pub async fn events(&mut self, keys: &[EffectKey]) -> Result<HashMap<EffectKey, Arc<Envelope>>, Error> {
+        let planned = &self.slice.changes().contents;
+        let stored = Vec::from_iter(keys.iter().copied().filter(|key| !planned.contains_key(key)));
+        let stored = queue::envelopes(&mut self.tx, &stored).await?.into_iter().map(|(key, event)| (key, event.into()));
+        Ok(keys.iter().filter_map(|key| Some((*key, planned.get(key)?.event.clone()))).chain(stored).collect())
+    }
+
     /// Notes, with the same commit, that every message of the batch is handled.
     pub fn record(&mut self, batch: &Batch) {
         journal::record(&mut self.write, batch);
@@ -99,14 +108,21 @@ impl Turn<'_> {
 
     /// Stores the changes and leaves the transaction open, for a further turn. The history must have its partition.
     pub async fn store(mut self) -> Result<(Answers, Transaction), Error> {
-        write(&mut self.write, &self.tx.ledger, &self.slice, &self.stored, self.now);
+        self.add_changes().await?;
         self.write.fetch(&mut self.tx).await?;
         Ok((self.answers, self.tx))
     }
 
     pub async fn commit(mut self) -> Result<(Answers, Slice), Error> {
-        write(&mut self.write, &self.tx.ledger, &self.slice, &self.stored, self.now);
+        self.add_changes().await?;
         self.write.commit(self.tx, self.now).await?;
         Ok((self.answers, self.slice))
+    }
+
+    async fn add_changes(&mut self) -> Result<(), Error> {
+        let causes = self.events(&crate::column(&self.slice.changes().facts, |fact| fact.action)).await?;
+        facts::write(&mut self.write, facts::of(&self.slice, &causes, self.now));
+        write(&mut self.write, &self.tx.ledger, &self.slice, &self.stored, self.now);
+        Ok(())
     }
 }

@@ -1,10 +1,13 @@
 //! Stores what the machine has changed in a slice. Nothing here decides anything about an action.
 
-use std::collections::HashSet;
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use envelope::{EffectKey, Envelope, Key, Message};
 use jiff::Timestamp;
-use machine::{Action, Changes, Reason, Receipt, Slice, Text};
+use machine::{Action, Changes, Content, Reason, Receipt, Slice, Text};
 use serde::Serialize;
 
 use super::{Stored, Trace, search};
@@ -45,6 +48,7 @@ pub(crate) fn write(write: &mut Statement, ledger: &Ledger, slice: &Slice, store
         write.bind(left_work);
     }
     resources(write, slice, now);
+    signals(write, slice, now);
     attempts(write, changes, now);
     replays(write, changes, now);
     marks::write(write, &column(&changes.marks, |mark| marks::Mark::Action(mark.clone())));
@@ -150,7 +154,6 @@ fn history(write: &mut Statement, rows: &[Filed]) {
         .column("effect_key", |row| row.action.map(Action::key))
         .column("finished_at", |row| Some(Time(row.action?.ending()?.at)))
         .column("has_redo", |row| Some(row.action?.tally().has_redo))
-        .column("item", |row| Some(row.action?.origin().item.as_str()).filter(|item| !item.is_empty()))
         .column("last_decision", |row| row.action?.tally().last_decision)
         .column("marks", |row| Some(row.action?.tally().marks as i32))
         .column("destination_id", |row| row.action?.ending()?.effect.destination_id.as_ref().map(Text::as_str))
@@ -167,6 +170,11 @@ fn work(write: &mut Statement, actions: &[&Action], changes: &Changes) {
         .column("subject_key", |action| action.origin().event.subject)
         .column("received_at", |action| action.received_at().map(Time))
         .column("due_at", |action| action.due_at().map(Time))
+        .column("prepare_at", |action| action.prepare_at().map(Time))
+        .column("ready_at", |action| action.ready_at().map(Time))
+        .column("fetches", |action| action.fetches())
+        .column("is_cancellable", |action| action.is_cancellable())
+        .column("is_failing", |action| action.is_failing())
         .column("attempt_at", |action| action.attempt_at().map(Time))
         .column("lane", |action| action.lane().0)
         .column("size", |action| action.size() as i32)
@@ -174,11 +182,15 @@ fn work(write: &mut Statement, actions: &[&Action], changes: &Changes) {
     action_columns(rows, |action| Some(*action)).upsert_into("work", "effect_key");
 
     let planned = Vec::from_iter(actions.iter().filter_map(|action| changes.contents.get_key_value(&action.key())));
+    // The actions of one event share its envelope, which is then packed once.
+    let mut packed = HashMap::new();
     (write.rows(&planned))
         .column("effect_key", |(key, _)| **key)
         .json("input", |(_, content)| content.input.as_deref())
         .json("trace", |(_, content)| Trace::of(&content.event).as_ref().map(to_json))
-        .column("envelope", |(_, content)| pack(&content.event))
+        .column("envelope", |(_, Content { event, .. })| {
+            packed.entry(Arc::as_ptr(event)).or_insert_with(|| pack(event)).clone()
+        })
         .upsert_into("contents", "effect_key");
 }
 
@@ -193,6 +205,7 @@ fn action_columns<'s, 'r, Row>(
         .column("rule", |row| Some(origin(row)?.rule.name.as_str()))
         .column("rule_version", |row| Some(origin(row)?.rule.version as i32))
         .column("revision", |row| Some(origin(row)?.rule.revision.as_str()))
+        .column("item", |row| Some(origin(row)?.item.as_str()).filter(|item| !item.is_empty()))
         .column("has_business_key", |row| Some(origin(row)?.has_business_key))
         .column("is_replayed", |row| Some(origin(row)?.is_replayed))
         .column("version", |row| Some(tally(row)?.version as i32))
@@ -217,6 +230,23 @@ fn resources(write: &mut Statement, slice: &Slice, now: Timestamp) {
         .column("subject_key", |(subject, _)| *subject)
         .column("resource", |(_, resource)| *resource)
         .insert_or("subjects", "on conflict do nothing");
+}
+
+fn signals(write: &mut Statement, slice: &Slice, now: Timestamp) {
+    let changes = slice.changes();
+    (write.rows(&Vec::from_iter(&changes.signals)))
+        .column("signal", |(key, _)| **key)
+        .column("updated_at", |_| Time(now))
+        .column("subject_key", |(_, note)| note.subject)
+        .json("heard", |(key, _)| slice.signals[key].heard.as_ref().map(to_json))
+        .column("body", |(_, note)| note.body.as_deref())
+        .upsert_into("signals", "signal");
+    let is_listening =
+        |(_, key): &&(_, EffectKey)| slice.action(*key).is_some_and(|action| !action.status().is_finished());
+    (write.rows(&Vec::from_iter(changes.listeners.iter().filter(is_listening))))
+        .column("effect_key", |(_, action)| *action)
+        .column("signal", |(signal, _)| *signal)
+        .insert_or("listeners", "on conflict do nothing");
 }
 
 fn attempts(write: &mut Statement, changes: &Changes, now: Timestamp) {

@@ -81,6 +81,7 @@ fn origin(envelope: &Envelope) -> &'static str {
         Origin::Fetched => "fetched",
         Origin::Published => "published",
         Origin::Replay => "replay",
+        Origin::Fact => "fact",
     }
 }
 
@@ -165,6 +166,7 @@ fn write_events(write: &mut Statement, mut events: Vec<&Entry>, now: Timestamp) 
         .column("fingerprint", |event| event.delivery.fingerprint())
         .column("delivery_id", |event| event.delivery.delivery())
         .column("subject_key", |event| event.delivery.subject())
+        .column("cause_key", |event| event.delivery.cause_key())
         .column("fingerprint_version", |event| event.delivery.fingerprint_version as i32)
         .column("secret_index", |event| event.delivery.secret_index as i32)
         .column("source", |event| clean(&event.delivery.source))

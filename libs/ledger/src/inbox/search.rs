@@ -20,6 +20,7 @@ pub(crate) struct Searchable<'a> {
     event_id: Cow<'a, str>,
     object_id: Option<Cow<'a, str>>,
     subject_key: Option<SubjectKey>,
+    cause_key: Option<EventKey>,
     account: Option<Cow<'a, str>>,
     event_type: Option<Cow<'a, str>>,
     source: Cow<'a, str>,
@@ -33,6 +34,7 @@ impl<'a> Searchable<'a> {
             event_id: (&event.event_id).into(),
             object_id: optional(&event.object_id).filter(|_| !is_erased),
             subject_key: event.subject(),
+            cause_key: event.cause_key(),
             account: optional(&event.account),
             event_type: optional(&event.event_type),
             source: (&event.source).into(),
@@ -51,7 +53,7 @@ pub(crate) fn add<'a>(write: &mut Statement, events: impl Iterator<Item = Search
         ];
         let terms = texts.into_iter().filter_map(|(field, text)| Some(Term::text(field, &text?)));
         let terms = terms.chain(event.subject_key.map(Term::subject)).chain([Term::key(*event.event_key)]);
-        terms.map(move |term| (term, event.received_at))
+        terms.chain(event.cause_key.map(Term::cause)).map(move |term| (term, event.received_at))
     };
     search::add(write, events.flat_map(terms));
 }

@@ -16,7 +16,7 @@ use crate::{
     state::{Cancellation, Running, State},
 };
 
-const LONGEST_BACKOFF: Duration = Duration::from_secs(30 * 60);
+pub(super) const LONGEST_BACKOFF: Duration = Duration::from_secs(30 * 60);
 
 /// An action whose attempt has outlived so many workers is taken to kill them, and is given up.
 const MOST_LOST_LEASES: u32 = 8;
@@ -83,6 +83,10 @@ pub(crate) fn lease(
         // Its key was imported just as its event was claimed.
         return super::import::import(slice, key, now).map(|_| Answer::NotLeased);
     }
+    if super::signal::withdraw_if_cancelled(slice, key, now) {
+        return Ok(Answer::NotLeased);
+    }
+    let action = &slice.actions[&key];
     let leased = match slice.contest(key).map(|contest| (contest.standing(action), contest)) {
         None => Leased::default(),
         Some((Standing::Leads(parts), contest)) => Leased { kept: contest.values(action, &parts), parts },
@@ -178,7 +182,7 @@ pub(crate) fn report(
     slice: &mut Slice,
     key: EffectKey,
     lease: LeaseId,
-    outcome: Outcome,
+    mut outcome: Outcome,
     policy: &Policy,
     now: Timestamp,
 ) -> Result<Answer, Refusal> {
@@ -188,6 +192,7 @@ pub(crate) fn report(
         slice.changes.late_reports.push((key, lease, text.trim_end().into()));
         return Ok(Answer::TooLate);
     };
+    let result = if let Outcome::Done(done) = &mut outcome { done.result.take() } else { None };
     let state = match outcome {
         // It spends no attempt, and goes to the back of the queue, so that probes take different actions in turn.
         Outcome::Pause { reason, .. } | Outcome::PauseLane { reason, .. } => {
@@ -196,6 +201,9 @@ pub(crate) fn report(
         outcome => record_outcome(slice, key, &running, outcome, policy, now),
     };
     slice.enter(key, state);
+    if let Some(fact) = slice.changes.facts.last_mut().filter(|fact| fact.action == key) {
+        fact.result = result.map(|result| *result).unwrap_or_default();
+    }
     cancel(slice, key, running.cancelled, now);
     Ok(Answer::Accepted)
 }
@@ -275,7 +283,7 @@ fn record_outcome(
     state
 }
 
-fn success(Done { id, change, note }: Done, now: Timestamp) -> State {
+fn success(Done { id, change, note, .. }: Done, now: Timestamp) -> State {
     let effect = Effect {
         destination_id: id.map(Text::from),
         change: change.map(|(before, after)| json!({ "before": before, "after": after }).to_string()),

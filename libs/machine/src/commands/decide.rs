@@ -79,6 +79,7 @@ pub(crate) fn decide(slice: &mut Slice, key: EffectKey, choice: &Choice, now: Ti
         return Err(Refusal::Unsuitable(status, advice));
     }
 
+    let is_overdue = matches!(action.state, State::Overdue { .. });
     let action = slice.edit(key);
     if let Some(owner) = &choice.owner {
         action.tally.owner = Some(owner.clone()).filter(|owner| !owner.as_str().is_empty());
@@ -102,6 +103,9 @@ pub(crate) fn decide(slice: &mut Slice, key: EffectKey, choice: &Choice, now: Ti
             }
             if decision == Decision::Release {
                 slice.break_tie(key, Tiebreak::Chosen);
+            }
+            if is_overdue {
+                super::prepare::stop_waiting(slice, key, now);
             }
             // Only a deliberate repeat sets doubt aside.
             slice.enter(key, State::pending(now, None, doubt.filter(|_| decision != Decision::Redo)));

@@ -35,6 +35,7 @@ pub(crate) fn action(slice: &mut Slice, key: EffectKey, now: Timestamp) -> Resul
 }
 
 pub(super) fn end(slice: &mut Slice, key: EffectKey, now: Timestamp) {
+    slice.changes.facts.retain(|fact| fact.action != key);
     let action = &slice.actions[&key];
     match action.ending() {
         None => slice.finish(key, Status::Dismissed, Reason::Erased, now),

@@ -6,15 +6,21 @@ pub(crate) mod erase;
 pub(crate) mod import;
 pub(crate) mod lookup;
 pub(crate) mod plan;
+pub(crate) mod prepare;
 pub(crate) mod replay;
 pub(crate) mod restore;
+pub(crate) mod signal;
 pub(crate) mod tie;
 
 use std::sync::Arc;
 
 use envelope::{EffectKey, LeaseId, ResourceKey};
+use jiff::Timestamp;
 
-use crate::{Choice, Erased, Forgotten, Leased, Mark, Needs, Offer, Outcome, Reading, Reception, Replay, Status, Text};
+use crate::{
+    Choice, Erased, Forgotten, Gathered, Leased, Mark, Needs, Offer, Outcome, Preparation, Reading, Reception, Replay,
+    Status, Text,
+};
 
 #[derive(Clone, Debug)]
 pub enum Command {
@@ -22,6 +28,11 @@ pub enum Command {
     Plan(Offer),
     /// The same for an event that a replay brings again.
     Replay(Offer, Arc<Replay>),
+
+    /// The time of an action's gate has come, and the ledger has read the stream up to this time.
+    Gather(EffectKey, Timestamp),
+    /// The effect has made the input of an action that had this version, or has failed to.
+    Prepare(EffectKey, u32, Preparation),
 
     /// A worker wants to attempt a pending action.
     Lease(EffectKey, LeaseId),
@@ -84,6 +95,12 @@ impl Command {
                 offer.add_needs(needs);
             }
             Self::Recall { mark, is_last_reading } => mark.add_needs(*is_last_reading, needs),
+            Self::Prepare(key, _, preparation) => {
+                needs.actions.push(*key);
+                if let Preparation::Planned { work: Ok(work), .. } = preparation {
+                    needs.resources.extend(work.resource.as_ref().map(|(key, _)| *key));
+                }
+            }
             Self::EraseValues(key) => needs.resources.push(*key),
             _ => needs.actions.extend(self.action()),
         }
@@ -92,7 +109,9 @@ impl Command {
     /// The action that the command is about, if it names one by its key.
     pub(crate) fn action(&self) -> Option<EffectKey> {
         match self {
-            Self::Lease(key, _)
+            Self::Gather(key, _)
+            | Self::Prepare(key, ..)
+            | Self::Lease(key, _)
             | Self::MarkSending(key, _)
             | Self::Renew(key, _)
             | Self::Report(key, ..)
@@ -116,6 +135,7 @@ impl Command {
 pub enum Answer {
     Accepted,
     Planned(Reception),
+    Gathered(Gathered),
     Leased(Leased),
     /// The action turned out to be too old, or not safe to attempt now, and its state says so.
     NotLeased,

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::plan::admit;
 use crate::{
-    Action, Answer, Content, Guard, Offer, Plan, Policy, Reason, Receipt, Refusal, Slice, Status, order::Tiebreak,
-    state::State,
+    Action, Answer, Content, Guard, Offer, Plan, Policy, Reason, Receipt, Refusal, Slice, Status, Work,
+    order::Tiebreak, state::State,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -106,6 +106,9 @@ pub(crate) fn replay(
             update_receipt(slice, &offer, asked_for, now);
             close.into_iter().for_each(|(key, status, reason)| slice.finish(key, status, reason, now));
             actions.into_iter().for_each(|(action, content)| admit(slice, action, content, policy, now));
+            if replay.only.is_empty() {
+                super::signal::give(slice, &offer, now);
+            }
             (None, rulings)
         }
     };
@@ -128,6 +131,10 @@ fn update_receipt(slice: &mut Slice, offer: &Offer, mut asked_for: Vec<EffectKey
         receipt.fingerprint = fingerprint;
         slice.changes.receipts.insert(event);
     }
+}
+
+fn is_cancelled(action: &Action) -> bool {
+    matches!(action.reason(), Some(Reason::Cancelled { .. }))
 }
 
 /// One event before a replay, with what the ledger has for it.
@@ -230,7 +237,8 @@ impl<'a> Hearing<'a> {
 
         let (mut action, content) = self.offer.action(plan.clone(), true, now);
         self.inherit(&mut action, predecessor, verdict);
-        let obstacle = action.reason().cloned().or(action.is_too_old(now).then_some(Reason::TooOld));
+        let failure = action.reason().filter(|_| action.status() == Status::Dead).cloned();
+        let obstacle = failure.or(action.is_too_old(now).then_some(Reason::TooOld));
         rule(if obstacle.is_some() { Verdict::Blocked } else { verdict }, obstacle);
         if verdict != Verdict::Blocked {
             orders.asked_for.push(plan.key);
@@ -241,7 +249,13 @@ impl<'a> Hearing<'a> {
     fn verdict(&self, plan: &Plan, stored: Option<&Action>, earlier: Option<Verdict>) -> Verdict {
         let is_free = |action: &Action| match earlier {
             Some(Verdict::Closed) => !action.tally.has_redo,
-            _ => action.status() == Status::Withdrawn,
+            // Planning a cancelled action's own event again would only have it cancelled again.
+            _ if is_cancelled(action) && !self.is_unfinished(action) => {
+                let can_be_cancelled =
+                    |work: &Work| work.conditions.as_ref().is_some_and(|all| all.cancelled_by.is_some());
+                action.origin.event.key != self.offer.event_key() || !plan.work.as_ref().is_ok_and(can_be_cancelled)
+            }
+            _ => action.status() == Status::Withdrawn && !self.is_unfinished(action),
         };
         let Some(stored) = stored.filter(|stored| !is_free(stored)) else {
             return self.verdict_on_free_key(plan, stored.is_some());
@@ -330,10 +344,11 @@ impl<'a> Hearing<'a> {
         self.slice.verdicts.get(&(self.replay.id, key)).copied()
     }
 
-    /// An action that went stale during this replay still counts as unfinished. Whether the replay's own newer action was
-    /// applied before this event came depends only on the size of a page.
+    /// An action that went stale or was cancelled during this replay still counts as unfinished. Whether the replay's other
+    /// event had its effect before this one came depends only on the size of a page.
     fn is_unfinished(&self, action: &Action) -> bool {
-        action.ending().is_none_or(|ending| ending.status == Status::Stale && ending.at >= self.replay.began_at)
+        let is_by_other_event = action.status() == Status::Stale || is_cancelled(action);
+        action.ending().is_none_or(|ending| is_by_other_event && ending.at >= self.replay.began_at)
     }
 
     /// Whether it is unfinished, not running, and certainly not done, so that a new plan may take its place.

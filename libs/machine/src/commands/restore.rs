@@ -43,6 +43,8 @@ enum Fate {
         doubt: Option<Doubt>,
         is_exempt_from_age: bool,
         has_won_tie: bool,
+        #[serde(default)]
+        awaits_nothing: bool,
     },
     /// An attempt is about to be made, or has ended in doubt.
     Unknown(Doubt),
@@ -75,7 +77,9 @@ impl Mark {
                 let doubt = Doubt { since: doubt.map_or(*started_at, |doubt| doubt.since), terms: Some(*terms) };
                 if terms.guarantee.is_repeatable() { Fate::waiting(action, Some(doubt)) } else { Fate::Unknown(doubt) }
             }
-            State::Pending(_) | State::Tied { .. } | State::TooOld => Fate::waiting(action, action.state.doubt()),
+            State::Pending(_) | State::Tied { .. } | State::TooOld | State::Overdue { .. } => {
+                Fate::waiting(action, action.state.doubt())
+            }
             State::Unknown { doubt, .. } => Fate::Unknown(*doubt),
             State::Dead(_) => Fate::Dead,
             State::Unplanned(_) | State::Finished(Ending { status: Status::Withdrawn, .. }) => Fate::Unchanged,
@@ -108,7 +112,8 @@ impl Fate {
         let is_exempt_from_age = action.tally.first_attempt_at.is_some()
             || action.task.as_ref().is_some_and(|task| task.hold_after.is_none());
         let has_won_tie = action.position().is_some_and(|position| position.tiebreak == Tiebreak::Chosen);
-        Self::Waiting { doubt, is_exempt_from_age, has_won_tie }
+        let awaits_nothing = action.gate().is_none_or(|gate| gate.missing().is_none());
+        Self::Waiting { doubt, is_exempt_from_age, has_won_tie, awaits_nothing }
     }
 
     fn may_have_happened(self) -> bool {
@@ -227,13 +232,16 @@ fn meet(slice: &mut Slice, key: EffectKey, fate: Fate, policy: &Policy, now: Tim
             note_doubt(slice, key, policy, now);
             slice.enter(key, State::unknown(Reason::Forgotten, doubt, now));
         }
-        (Fate::Waiting { doubt, is_exempt_from_age, has_won_tie }, state) => {
+        (Fate::Waiting { doubt, is_exempt_from_age, has_won_tie, awaits_nothing }, state) => {
             let due_at = if let State::Pending(pending) = state { pending.due_at } else { now };
             if let Some(task) = slice.edit(key).task.as_mut().filter(|_| is_exempt_from_age) {
                 task.hold_after = None;
             }
             if has_won_tie {
                 slice.break_tie(key, Tiebreak::Chosen);
+            }
+            if awaits_nothing {
+                super::prepare::stop_waiting(slice, key, now);
             }
             if doubt.is_some() {
                 note_doubt(slice, key, policy, now);
@@ -259,8 +267,22 @@ fn note_doubt(slice: &mut Slice, key: EffectKey, policy: &Policy, now: Timestamp
     resource.quiet_period = Some(QuietPeriod { until: now + policy.settle_time, of });
 }
 
-/// Puts an unfinished action in doubt if it may have had an attempt that left no mark.
+/// Puts an unfinished action in doubt if it may have had an attempt that left no mark. If it cannot have had one, an event that cancels it now takes effect.
 pub(crate) fn doubt(
+    slice: &mut Slice,
+    key: EffectKey,
+    forgotten: Forgotten,
+    policy: &Policy,
+    now: Timestamp,
+) -> Result<Answer, Refusal> {
+    let answer = put_in_doubt(slice, key, forgotten, policy, now);
+    let is_unverified = std::mem::take(&mut slice.is_unverified);
+    let is_withdrawn = super::signal::withdraw_if_cancelled(slice, key, now);
+    slice.is_unverified = is_unverified;
+    if is_withdrawn { Ok(Answer::Accepted) } else { answer }
+}
+
+pub(super) fn put_in_doubt(
     slice: &mut Slice,
     key: EffectKey,
     forgotten: Forgotten,
@@ -281,6 +303,8 @@ pub(crate) fn doubt(
     let doubt = since.map(|since| Doubt { since, terms: Some(policy.terms) });
     let earliest =
         |new: Doubt| action.state.doubt().map_or(new, |old| Doubt { since: old.since.min(new.since), ..old });
+    // Its signals have been read again too, so what is missing now was missing before.
+    let has_passed_gate = action.gate().is_none_or(|gate| gate.missing().is_none() && gate.opens_at <= now);
     let state = match (&action.state, doubt.map(earliest)) {
         _ if policy.terms.is_transactional() => return Err(Refusal::NotDue),
         (State::Unknown { .. } | State::Unplanned(_) | State::Finished(_), _) => return Err(Refusal::NotDue),
@@ -289,7 +313,9 @@ pub(crate) fn doubt(
         }
         // The commit that said "sending" may be all that a failover has lost.
         (State::Running(running), _) => State::Running(Running { is_sending: true, ..running.clone() }),
-        (State::Pending(pending), Some(doubt)) if guarantee.is_repeatable() && pending.due_at <= now => {
+        (State::Pending(pending), Some(doubt))
+            if guarantee.is_repeatable() && pending.due_at <= now && has_passed_gate =>
+        {
             State::Pending(Pending { doubt: Some(doubt), ..pending.clone() })
         }
         (State::Tied { reason, read_at, due_at, .. }, Some(doubt)) if guarantee.is_repeatable() => {

@@ -39,6 +39,7 @@ const PRESETS: [(&str, Read); 13] = [
     ("poll", |_| Some(Arc::new(poll::Poll))),
 ];
 
+pub(crate) use poll::Poll;
 pub use standard_webhooks::SigningKey;
 
 /// The providers that deliver requests.

@@ -8,7 +8,7 @@ use crate::{
     signature::Signature,
 };
 
-pub(super) struct Poll;
+pub(crate) struct Poll;
 
 impl Provider for Poll {
     fn knows_identity(&self) -> bool {

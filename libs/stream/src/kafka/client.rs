@@ -24,13 +24,8 @@ use super::{
 use crate::{Error, Settings, security::Access};
 
 /// The promises rest on these, so `stream.kafka` may not change them.
-const PRODUCER: [(&str, &str); 4] = [
-    ("acks", "all"),
-    ("enable.idempotence", "true"),
-    // Inside ingress's deadline, so that nothing waits in a queue after its sender was told 503.
-    ("message.timeout.ms", "2400"),
-    ("allow.auto.create.topics", "false"),
-];
+const PRODUCER: [(&str, &str); 3] =
+    [("acks", "all"), ("enable.idempotence", "true"), ("allow.auto.create.topics", "false")];
 const MEMBER: [(&str, &str); 6] = [
     // An offset is stored only once the ledger has committed, and then committed in the background.
     ("enable.auto.offset.store", "false"),
@@ -41,7 +36,8 @@ const MEMBER: [(&str, &str); 6] = [
     ("enable.partition.eof", "false"),
 ];
 /// Other names for those, and what hooklatch derives or cannot work with.
-const ALSO_FIXED: [&str; 10] = [
+const ALSO_FIXED: [&str; 11] = [
+    "message.timeout.ms",
     "request.required.acks",
     "delivery.timeout.ms",
     "delivery.report.only.error",
@@ -109,6 +105,7 @@ pub(super) struct Clients {
     common: ClientConfig,
     extra: Vec<(String, Hidden)>,
     takeover: Duration,
+    delivery_timeout: Duration,
     context: Context,
     tokens: Option<Tokens>,
 }
@@ -150,7 +147,8 @@ impl Clients {
             .map(|(name, value)| Ok((name.clone(), value.resolve()?)))
             .collect::<Result<_, Fault>>()?;
         let tokens = settings.oauth.as_ref().map(Tokens::new).transpose()?;
-        Ok(Self { common, extra, takeover: settings.takeover, context: Context::default(), tokens })
+        let Settings { takeover, delivery_timeout, .. } = *settings;
+        Ok(Self { common, extra, takeover, delivery_timeout, context: Context::default(), tokens })
     }
 
     /// Gives the client the current OAuth token, if that is how it signs in.
@@ -165,6 +163,7 @@ impl Clients {
     pub fn producer(&self) -> Result<FutureProducer<Context>, Error> {
         let defaults = [
             ("message.max.bytes", &*MAX_RECORD.to_string()),
+            ("message.timeout.ms", &self.delivery_timeout.as_millis().to_string()),
             // As Java's clients do, so that every tool agrees on a key's partition.
             ("partitioner", "murmur2_random"),
             ("compression.type", "lz4"),

@@ -8,6 +8,7 @@ mod msk;
 pub(crate) mod oauth;
 mod observer;
 mod offsets;
+mod outlet;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, hash_map::Entry},

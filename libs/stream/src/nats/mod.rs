@@ -2,6 +2,7 @@
 
 mod bundle;
 mod get;
+mod outlet;
 mod provision;
 mod pull;
 mod safety;

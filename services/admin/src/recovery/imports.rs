@@ -14,7 +14,7 @@ use ledger::{
     },
     journal,
     manifest::{self, Manifest},
-    names::Kind,
+    names::{Entry, Kind},
 };
 use machine::{Command, Policy};
 use serde::{Deserialize, Serialize};
@@ -116,13 +116,21 @@ fn keys(
         return Err(Error::NotFound(format!("{} has no migrated rule {rule:?}", import.effect)));
     };
     // A rule's facts are its `once_per`, by "SOURCE TYPE".
-    let is_read = |source: &str| {
-        entries.iter().flat_map(|entry| entry.facts.keys()).any(|fact| fact.split(' ').next() == Some(source))
-    };
+    let read =
+        Vec::from_iter(entries.iter().flat_map(|entry| entry.facts.keys()).filter_map(|fact| fact.split(' ').next()));
+    // A fact has the keys of the source at which its chain began, which may be any.
+    let takes_facts =
+        admin.sources.with_facts().any(|source| source.is_facts() && read.contains(&&*source.scope.source));
+    let is_read = |source: &str| takes_facts || read.contains(&source);
     let scope = scope(admin, import.source.as_deref(), is_read)?;
 
     // A key that is made otherwise than the rule's would match nothing, and nobody would know.
     let once_per = first.facts.values().next().map_or("", String::as_str);
+    if once_per.contains(Entry::EACH) {
+        return Err(Error::Invalid(
+            "the rule has `for_each`, so a row cannot say which of its actions were done".into(),
+        ));
+    }
     let is_list = once_per.starts_with('[');
     if import.rows.iter().any(|row| row.values.len() != parts(once_per)) {
         return Err(Error::Invalid(format!(

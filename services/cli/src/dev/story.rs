@@ -39,6 +39,7 @@ fn steps(run: &str) -> Vec<Step> {
             json!({ "id": format!("in_{run}"), "customer_email": email, "amount_paid": amount, "currency": "usd" });
         event(number, "invoice.paid", 20, invoice)
     };
+    let unpaid = json!({ "id": format!("in_{run}"), "customer_email": email, "amount_due": 1500, "currency": "usd" });
     let nameless = json!({ "id": format!("in_{run}b"), "customer_email": null, "amount_paid": 900, "currency": "usd" });
     let step = |what, event, expected| Step { what, event, expected };
     vec![
@@ -52,6 +53,7 @@ fn steps(run: &str) -> Vec<Step> {
             event(3, "customer.subscription.updated", 20, subscription("active")),
             ("first", "access: done"),
         ),
+        step("a payment fails", event(7, "invoice.payment_failed", 25, unpaid), ("first", "mail: pending")),
         step("invoice paid", paid(4, 1500), ("first", "mail: done")),
         step("the same again", paid(4, 1500), ("duplicate", "nothing")),
         step("and again", paid(4, 1500), ("duplicate", "nothing")),
@@ -105,12 +107,17 @@ pub async fn tell(settings: &Settings, addresses: &Addresses, mailpit: Option<&M
         &customer,
     )
     .await?;
-    let mailbox = mailpit.messages().await?.into_iter().filter(|mail| mail.to.iter().any(|to| to.address == email));
-    let mails = mailbox.map(|mail| mail.snippet).collect();
+    let reminder = "select reason from {schema}.all_actions where event_id = $1 and state = 'withdrawn'";
+    let reminder = read(&ledgers.effects[2].1, reminder, &format!("evt_{run}7")).await?;
+    let [welcome, receipt] = mails(mailpit, &email).await?;
     println!("{} deliveries for {customer} left:", steps.len());
-    for (what, found, expected) in
-        [("entitlement", access, "pro"), ("CRM record", records, &email), ("email", mails, "We received 15.00 USD.")]
-    {
+    for (what, found, expected) in [
+        ("entitlement", access, "pro"),
+        ("CRM record", records, &email),
+        ("welcome mail", welcome, "Welcome to pro."),
+        ("receipt", receipt, "We received 15.00 USD."),
+        ("reminder", reminder, &format!("cancelled by the event evt_{run}4")),
+    ] {
         println!("  {} {what:<12} {}", found.len(), found.join(", "));
         if found != [expected] {
             wrong.push(format!("there should be one {what}, {expected}"));
@@ -119,6 +126,23 @@ pub async fn tell(settings: &Settings, addresses: &Addresses, mailpit: Option<&M
     println!("The changed payload and the dead letter wait for you in the console.");
     ensure!(wrong.is_empty(), "{}", wrong.join("; "));
     Ok(())
+}
+
+/// The text of the welcome mails to this address, and of the others. A welcome follows from other effects, so it is waited for.
+async fn mails(mailpit: &Mailpit, address: &str) -> anyhow::Result<[Vec<String>; 2]> {
+    let mut mails = [Vec::new(), Vec::new()];
+    for _ in 0..1200 {
+        mails = Default::default();
+        for mail in mailpit.messages().await?.into_iter().filter(|mail| mail.to.iter().any(|to| to.address == address))
+        {
+            mails[usize::from(mail.subject != "Welcome")].push(mail.snippet);
+        }
+        if !mails[0].is_empty() {
+            break;
+        }
+        tokio::time::sleep(Duration::from_millis(25)).await;
+    }
+    Ok(mails)
 }
 
 struct Ledgers {

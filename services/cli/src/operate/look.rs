@@ -3,6 +3,8 @@
 use std::{collections::HashSet, time::Duration};
 
 use admin::{
+    actions::Action,
+    chain::Link,
     events::{Event, Filter},
     explain::Explanation,
     quarantine,
@@ -280,6 +282,30 @@ impl Explain {
     }
 }
 
+/// The event, and below it what each effect has made of it.
+fn link_rows(Link { event, depth, effects }: &Link) -> Vec<[String; 4]> {
+    let (indent, blank) = ("> ".repeat(*depth), String::new);
+    let title = format!("{indent}{} from {}", text(&event.event_type), event.source);
+    let (mut rows, indent) = (vec![[title, blank(), blank(), event.event_id.clone()]], format!("{indent}- "));
+    for answer in effects {
+        rows.extend(answer.actions.iter().map(|action| action_row(&indent, action)));
+        let without_action =
+            || [format!("{indent}{}", answer.effect), answer.outcome.clone(), blank(), answer.summary.clone()];
+        rows.extend(answer.actions.is_empty().then(without_action));
+    }
+    rows
+}
+
+fn action_row(indent: &str, action: &Action) -> [String; 4] {
+    let item = action.item.as_ref().map(|item| format!(", item {item}")).unwrap_or_default();
+    [
+        format!("{indent}{}, rule {}{item}", action.effect, action.rule),
+        action.state.clone(),
+        action.due_at.map(time).unwrap_or_default(),
+        action.reason.clone().or(action.destination_id.clone()).unwrap_or_default(),
+    ]
+}
+
 fn print_explanation(story: &Explanation) {
     let event = &story.event;
     line(&format!(
@@ -297,6 +323,14 @@ fn print_explanation(story: &Explanation) {
         story.effects.iter().map(|answer| [answer.effect.clone(), answer.outcome.clone(), answer.summary.clone()]),
     );
     line("");
+    let actions = Vec::from_iter(story.effects.iter().flat_map(|answer| &answer.actions));
+    if !story.chain.is_empty() {
+        table(["CHAIN", "STATE", "DUE", "WHY"], story.chain.iter().flat_map(link_rows));
+        line("");
+    } else if story.effects.iter().any(|answer| answer.actions.len() > 1) {
+        table(["ACTION", "STATE", "DUE", "WHY"], actions.iter().map(|action| action_row("", action)));
+        line("");
+    }
     let step = |entry: &admin::explain::Entry| {
         [
             format!("{:.3}", entry.at.time()),
@@ -307,8 +341,7 @@ fn print_explanation(story: &Explanation) {
         ]
     };
     table(["TIME", "BY", "STEP", "OUTCOME", "DETAIL"], story.timeline.iter().map(step));
-    for action in story.effects.iter().flat_map(|answer| &answer.actions).filter(|action| action.finished_at.is_none())
-    {
+    for action in actions.iter().filter(|action| action.finished_at.is_none()) {
         line(&format!("Unfinished: action {} of {}", action.key, action.effect));
     }
     line("");

@@ -59,8 +59,8 @@ async fn check_lists_every_fault_at_once() {
         text.replace("mode = \"test\"", "mode = \"sandbox\"")
             .replace("sources = [\"billing\"]", "sources = [\"biling\"]")
             .replace("fields.name = \"body.", "fields.name = \"")
-            .replace("once_per =", "once_pre =")
-            .replace("customer_email }}", "customer_email }")
+            .replacen("once_per =", "once_pre =", 1)
+            .replacen("customer_email }}", "customer_email }", 1)
     });
     let (succeeded, text) = run(command(folder.path(), "check")).await;
     assert!(!succeeded);
@@ -132,11 +132,13 @@ async fn dev_keeps_its_data_and_leaves_no_process_behind() {
 async fn the_demo_fails_when_its_outcome_is_wrong() {
     let folder = initialised().await;
     edit(folder.path(), "hooklatch.toml", |text| {
-        text.replace(":8080", ":0")
-            .replace(":8082", ":0")
-            .replace("once_per = \"body.data.object.id", "once_per = \"event.id")
+        text.replace(":8080", ":0").replace(":8082", ":0").replacen(
+            "once_per = \"body.data.object.id",
+            "once_per = \"event.id",
+            1,
+        )
     });
     let (succeeded, text) = run(command(folder.path(), "dev --demo --exit")).await;
     assert!(!succeeded);
-    assert_contains(&text, &["there should be one email"]);
+    assert_contains(&text, &["there should be one receipt"]);
 }

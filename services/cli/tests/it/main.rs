@@ -10,3 +10,4 @@ mod recovery;
 mod rig;
 mod streams;
 mod upgrade;
+mod workflows;

@@ -8,7 +8,7 @@ use std::{
 
 use serde_json::{Value, json};
 use testkit::{
-    Direction, Proxy, StandIn,
+    Direction, Proxy, StandIn, eventually,
     local::{Daemon, Signal, free_port},
     tools,
 };
@@ -80,19 +80,44 @@ async fn saas_billing() {
 
     assert_eq!(example.all.features("billing", "user_7").await, ["pro"]);
     assert_eq!(example.rig.sql("select fields ->> 'email' from @contacts.records").await, ["customer@example.com"]);
-    let mails = example.rig.mailpit.messages().await.unwrap();
-    assert!(mails.len() == 1 && mails[0].snippet.contains("Hello there, We received 15.00 USD"), "{mails:?}");
+    eventually(["Welcome", "Your receipt"], async || example.rig.subjects().await).await;
+    let mails = Vec::from_iter(example.rig.mailpit.messages().await.unwrap().into_iter().map(|mail| mail.snippet));
+    assert_contains(&mails.concat(), &["Hello there, We received 15.00 USD", "Your account number is"]);
+
+    // Both failed four days ago, and one has been paid since.
+    for invoice in ["in_example", "in_unpaid"] {
+        let invoice = json!({ "id": invoice, "customer_email": "a@example.com", "amount_due": 1, "currency": "usd" });
+        example
+            .deliver(event(&format!("evt_{}", invoice["id"]), "invoice.payment_failed", now() - 4 * 86_400, invoice))
+            .await;
+    }
+    example.rig.settle(&["mail"]).await;
+    assert_eq!(example.rig.subjects().await, ["Welcome", "Your payment failed", "Your receipt"]);
 }
 
 #[tokio::test]
 async fn shopify_orders() {
-    let example = Example::start(&folder("shopify-orders"), "").await;
+    let warehouse = StandIn::accepting().await;
+    let example = Example::start(&folder("shopify-orders"), &warehouse.url).await;
     example.send("shop", 2).await;
     example.rig.settle(&["orders"]).await;
     let order = "select id, total, updated_at, lines -> 0 ->> 'sku' from orders";
     assert_eq!(example.rig.sql(order).await, ["9007199254740993|19.99|2026-09-21 14:13:20+00|MUG"]);
 
     let url = example.all.address("ingress");
+    for _ in 0..2 {
+        example
+            .rig
+            .succeed(&format!(
+                "send --source shop --fresh -H X-Shopify-Topic:orders/paid event.json --url http://{url}"
+            ))
+            .await;
+    }
+    example.rig.settle(&["shipping"]).await;
+    let mut lines = Vec::from_iter(warehouse.requests().iter().map(|request| request.json()["sku"].to_string()));
+    lines.sort();
+    assert_eq!(lines, [r#""MUG""#, r#""TEA""#]);
+
     example
         .rig
         .succeed(&format!("send --source shop -H X-Shopify-Topic:orders/delete event.json --url http://{url}"))

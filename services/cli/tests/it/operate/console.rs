@@ -1,7 +1,10 @@
 use serde_json::json;
 
 use super::{admin, with_unknown_mail};
-use crate::rig::{browser::Browser, stripe::*, *};
+use crate::{
+    rig::{browser::Browser, stripe::*, *},
+    workflows,
+};
 
 #[tokio::test]
 #[ignore = "it needs Chromium, so `make test-all` runs it"]
@@ -59,4 +62,24 @@ async fn an_operator_signs_in_finds_an_event_resolves_a_mail_and_runs_a_replay()
         errors.as_array().unwrap().iter().all(|error| error["message"].as_str().unwrap().contains("401")),
         "{errors:#}"
     );
+}
+
+#[tokio::test]
+#[ignore = "it needs Chromium, so `make test-all` runs it"]
+async fn an_event_shows_its_whole_workflow() {
+    let (_api, billing) = workflows::customers().await;
+    let rig = Rig::new(&[&admin(), &billing, ACCESS, CONTACTS, MAIL, workflows::WELCOME]).await;
+    let all = rig.serve("all").await;
+    all.deliver(workflows::subscribed("cus_1")).await;
+    rig.await_sql("select count(*) from @inbox.events union all select count(*) from @mail.actions", &["2", "1"]).await;
+
+    let browser = Browser::start(rig.folder.path()).await;
+    browser.call("/url", json!({ "url": format!("http://{}/", all.address("admin")) })).await.unwrap();
+    browser.submit("token", "viewer-token").await;
+    browser.click("Events").await;
+    browser.click("evt_sub_cus_1").await;
+    browser.shows("waiting for contact, until").await;
+    browser.click("access.granted").await;
+    browser.shows("fct_").await;
+    browser.shows("customer.subscription.created").await;
 }

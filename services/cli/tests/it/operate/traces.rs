@@ -9,7 +9,10 @@ use testkit::{
 };
 
 use super::admin;
-use crate::rig::{stripe::*, *};
+use crate::{
+    rig::{stripe::*, *},
+    workflows,
+};
 
 /// Each span of a reply from Jaeger as `service, first word of its name, outcome`, sorted.
 fn spans(trace: &Value) -> Vec<String> {
@@ -123,4 +126,25 @@ async fn one_trace_goes_from_the_request_to_every_destination() {
     rig.in_turn(&services[0], "mail", &[&event]).await;
     assert_eq!(rig.subjects().await.len(), 2);
     services.remove(0).stop().await;
+}
+
+#[tokio::test]
+#[ignore = "it needs Jaeger, so `make test-all` runs it"]
+async fn one_trace_covers_a_chain() {
+    let ((_api, billing), mut rig) = (workflows::customers().await, Rig::unconfigured().await);
+    let jaeger = Jaeger::start(&tools(), &rig.folder.path().join("jaeger")).await.unwrap();
+    let telemetry = format!("telemetry.otlp_url = '{}'", jaeger.otlp_url);
+    rig.env.push(("OTEL_BSP_SCHEDULE_DELAY", "100".into()));
+    rig.migrate(&[&admin(), &telemetry, &billing, ACCESS, CONTACTS, MAIL, workflows::WELCOME]).await;
+    let all = rig.serve("all").await;
+    all.deliver(workflows::contact("cus_1")).await;
+    all.deliver(workflows::subscribed("cus_1")).await;
+    testkit::eventually(["Welcome cus_1"], async || rig.subjects().await).await;
+    rig.settle(&["inbox"]).await;
+
+    let story = rig.ask("explain evt_sub_cus_1").await["events"][0].take();
+    let url = format!("{}/api/v3/traces/{}", jaeger.web_url, story["trace_id"].as_str().unwrap());
+    let steps = ["attempt access", "attempt mail", "access.granted"];
+    let trace = async || answer(http_client().get(&url)).await.1;
+    until(trace, |trace| steps.iter().all(|step| trace.contains(step))).await;
 }

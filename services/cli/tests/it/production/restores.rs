@@ -35,7 +35,7 @@ impl Rig {
         assert!(succeeded, "{text}");
     }
 
-    async fn await_recovery(&self, consumers: &[&str]) {
+    pub async fn await_recovery(&self, consumers: &[&str]) {
         for name in consumers {
             let open = format!("select count(finished_at) from @{name}.restores where acknowledged_at is null");
             self.await_sql(&open, &["1"]).await;

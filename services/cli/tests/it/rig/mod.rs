@@ -229,7 +229,8 @@ impl Rig {
     }
 
     pub async fn await_sql(&self, statement: &str, expected: &[&str]) {
-        eventually(expected, async || self.sql(statement).await).await;
+        // A failure then names the statement.
+        testkit::until(async || (statement, self.sql(statement).await), |(_, rows)| rows == expected).await;
     }
 
     /// Makes the ledgers look as if `period` had passed. The stream, and the payloads in the ledgers, keep their age.

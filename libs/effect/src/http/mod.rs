@@ -1,5 +1,8 @@
 //! For effects that call an HTTP API.
 
+mod headers;
+mod oauth;
+
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -10,6 +13,10 @@ pub use reqwest::{self, Client, RequestBuilder, StatusCode, Url};
 use serde_json::Value;
 use telemetry::trace::Traced;
 
+pub use self::{
+    headers::EventHeaders,
+    oauth::{OAuth, OAuthSettings},
+};
 use crate::{
     Section,
     config::{Fault, Secret},
