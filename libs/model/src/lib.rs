@@ -7,6 +7,7 @@
 
 mod life;
 mod memory;
+mod operator;
 mod reference;
 mod rest;
 mod restore;

@@ -1,23 +1,21 @@
-//! Everything around the machine: the stream, the workers, the destination, the provider and the operators.
+//! What is around the machine: the stream, the workers, the destination and the provider.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
     time::Duration,
 };
 
-use envelope::{EffectKey, Key, LeaseId, SubjectKey};
+use envelope::{EffectKey, Key, LeaseId};
 use jiff::Timestamp;
 use machine::{
-    Action, Answer, Choice, Command, Decision, Guarantee, Needs, Outcome, Policy, Reading, Refusal, Replay, Replayed,
-    Status, Terms,
+    Action, Answer, Command, Guarantee, Needs, Outcome, Policy, Reading, Refusal, Replay, Replayed, Status, Terms,
 };
 
 use crate::{
     Checked, Life, Memory, ensure,
     life::{Event, Fate, Happening},
     reference::Reference,
-    restore::{Backup, Message},
+    restore::Backup,
     rules::{self, Job, Received, Rules},
     workflow::Watch,
 };
@@ -187,7 +185,7 @@ impl World {
         Ok(self.transact_replay(commands.into_iter().collect())?.0)
     }
 
-    fn transact_replay(&mut self, commands: Vec<Command>) -> Checked<(Answers, Vec<Replayed>)> {
+    pub(crate) fn transact_replay(&mut self, commands: Vec<Command>) -> Checked<(Answers, Vec<Replayed>)> {
         let mut needs = Needs::default();
         commands.iter().for_each(|command| command.add_needs(&mut needs));
         let (mut slice, now) = (self.ledger.slice(&needs.resources), self.now);
@@ -233,7 +231,7 @@ impl World {
     }
 
     /// The rules of today have been given the event, by its delivery or by a plain replay.
-    fn ask_for(&mut self, index: usize) {
+    pub(crate) fn ask_for(&mut self, index: usize) {
         let jobs = self.received[&index].jobs();
         if !self.rules.ignores(index) {
             jobs.iter().for_each(|job| self.reference.ask_for(*job, self.rules.version));
@@ -245,7 +243,7 @@ impl World {
         }
     }
 
-    fn attempt(&mut self, key: EffectKey, fate: Fate) -> Checked {
+    pub(crate) fn attempt(&mut self, key: EffectKey, fate: Fate) -> Checked {
         let worker = self.workers.len();
         self.lease(key)?;
         if self.workers.len() > worker {
@@ -351,125 +349,16 @@ impl World {
         self.transact([Command::ProviderRead(key, reading)]).map(drop)
     }
 
-    pub(crate) fn decide(&mut self, key: EffectKey, decision: Decision, twice: bool) -> Checked {
-        let (action, index) = (self.ledger.actions[&key].0.clone(), self.event_of(key));
-        if decision == Decision::Redo && action.status().is_finished() && !self.is_recent(index) {
-            return Ok(());
-        }
-        let mut choice = || {
-            let (id, versions) = (self.new_id().into(), [(key, action.tally().version)].into());
-            Arc::new(Choice { id, decision, versions, actor: "ada".into(), note: "why".into(), owner: None })
-        };
-        let (first, second) = (choice(), choice());
-        // Marking a pending action done also cancels the second write that would have mended a late one.
-        let is_true = self.has_landed(key) && action.status() == Status::Unknown;
-        if matches!(decision, Decision::Release | Decision::MarkDone | Decision::Dismiss) {
-            self.note_tiebreak(key);
-        }
-        if decision == Decision::Redo && matches!(action.status(), Status::Unknown | Status::Done | Status::Dismissed) {
-            self.reference.redo(key, &self.received[&index].jobs());
-        }
-        let Some(Ok(answer)) = self.transact([Command::Decide(key, first.clone())])?.pop() else { return Ok(()) };
-        self.watch.overruled.extend(matches!(decision, Decision::Release | Decision::Redo).then_some(key));
-        if twice && decision != Decision::Assign {
-            let answers = self.transact([first, second].map(|choice| Command::Decide(key, choice)))?;
-            ensure(answers.iter().all(Result::is_err), || format!("decided twice: {answers:?}"))?;
-        }
-        match (decision, answer) {
-            (Decision::Dismiss, _) => _ = self.reference.wanted.remove(&index),
-            (Decision::MarkDone, _) if !is_true => self.lie_about(index),
-            (_, Answer::NeedsReplay(version)) => {
-                let redo = BTreeMap::from_iter((decision == Decision::Redo).then_some((key, Some(version))));
-                self.replay(&[index], Replay { only: vec![key], redo, ..Replay::default() }, 1)?;
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn replay(&mut self, events: &[usize], replay: Replay, page: usize) -> Checked {
-        let is_plain = replay.only.is_empty() && !replay.replaces_version;
-        let run = |world: &mut Self, is_preview, page| {
-            let id = world.new_id().into();
-            let (replay, mut verdicts) =
-                (Arc::new(Replay { id, is_preview, began_at: world.now, ..replay.clone() }), Vec::new());
-            for page in events.chunks(page) {
-                let command = |index| Command::Replay(world.rules.offer(&world.received[index]), replay.clone());
-                for Replayed { event, skipped, rulings, .. } in
-                    world.transact_replay(page.iter().map(command).collect())?.1
-                {
-                    verdicts.push((
-                        event,
-                        skipped,
-                        Vec::from_iter(rulings.iter().map(|ruling| (ruling.action, ruling.verdict))),
-                    ));
-                }
-                // A transactional effect carries out a page's new actions before the next page comes.
-                if !is_preview && world.policy.terms.guarantee == Guarantee::UPSERT {
-                    let now = world.now;
-                    for key in world.keys(|action| action.origin().is_replayed && action.origin().created_at == now) {
-                        world.attempt(key, Fate::Succeeds)?;
-                    }
-                }
-            }
-            Checked::Ok(verdicts)
-        };
-        let work = |ledger: &Memory| (ledger.actions.clone(), ledger.receipts.clone(), ledger.resources.clone());
-        let before = work(&self.ledger);
-        let (whole, paged) = (run(self, true, usize::MAX)?, run(self, true, 1)?);
-        ensure(work(&self.ledger) == before, || "a preview changed something".into())?;
-
-        for &index in events {
-            if self.rules.ignores(index) {
-                self.reference.wanted.remove(&index);
-            } else if is_plain && self.now < self.received[&index].at + self.policy.history {
-                self.ask_for(index);
-            } else if self.keys(|action| action.origin().item.is_empty()).iter().any(|key| self.event_of(*key) == index)
-            {
-                // The rule failed on the event, so this is the first time that it can ask for anything.
-                self.received[&index].jobs().iter().for_each(|job| self.reference.ask_for(*job, self.rules.version));
-            }
-        }
-        let real = run(self, false, page)?;
-        ensure(whole == real && paged == real, || format!("a preview differs: {whole:?} {paged:?} {real:?}"))
-    }
-
-    fn import(&mut self, index: usize) -> Checked {
-        let jobs = Received { index, event: self.events[index], at: self.now, edition: 0 }.jobs();
-        let Some(&job) = jobs.first() else { return Ok(()) };
-        let key = self.rules.key(job);
-        self.lie_about(index);
-        if self.transact([Command::Import(key)])?[0].is_ok() {
-            self.reference.forbidden.insert(key);
-        }
-        Ok(())
-    }
-
-    fn erase(&mut self, number: usize) -> Checked {
-        let subject = rules::subject(number);
-        self.reference.wanted.retain(|index| rules::subject(*index) != subject);
-        self.backup.iter_mut().for_each(|backup| backup.stream.push(Message::Erased(subject, self.now)));
-        self.erase_at(subject, self.now)
-    }
-
-    pub(crate) fn erase_at(&mut self, subject: SubjectKey, at: Timestamp) -> Checked {
-        self.ledger.tombstones.insert(subject, at);
-        self.watch.may_have_forgotten = true;
-        let actions = self.keys(|action| action.origin().event.subject == Some(subject));
-        self.transact(actions.into_iter().map(Command::Erase).chain([Command::EraseValues(rules::resource(0))]))
-            .map(drop)
-    }
-
     /// A restoring event can come after a newer one has given way to a terminal one. The machine then holds it and says
     /// so. Whoever decides about it has chosen a state in the place of that newer event's.
-    fn note_tiebreak(&mut self, key: EffectKey) {
+    pub(crate) fn note_tiebreak(&mut self, key: EffectKey) {
         let reason = self.ledger.actions.get(&key).and_then(|(action, _)| action.reason());
         if reason.is_some_and(|reason| reason.to_string().contains("a newer event was set aside")) {
             self.lie_about(self.event_of(key));
         }
     }
 
-    fn lie_about(&mut self, index: usize) {
+    pub(crate) fn lie_about(&mut self, index: usize) {
         if let Event::State { resource, .. } = self.events[index] {
             self.lied_about.insert(resource);
         }
@@ -489,7 +378,7 @@ impl World {
         self.landed.iter().any(|landed| (landed.0, landed.1) == (key, attempt_key))
     }
 
-    fn is_recent(&self, index: usize) -> bool {
+    pub(crate) fn is_recent(&self, index: usize) -> bool {
         self.now < self.received[&index].at + 30 * DAY
     }
 
@@ -497,7 +386,7 @@ impl World {
         self.ledger.tombstones.get(&rules::subject(index)).is_some_and(|at| self.received[&index].at <= *at)
     }
 
-    fn new_id(&mut self) -> Key {
+    pub(crate) fn new_id(&mut self) -> Key {
         self.last_id += 1;
         Key::from_u128(self.last_id)
     }
