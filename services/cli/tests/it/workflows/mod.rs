@@ -5,6 +5,7 @@ mod calls;
 mod chains;
 mod check;
 mod publish;
+mod sdk;
 mod waits;
 
 use axum::http::StatusCode;
