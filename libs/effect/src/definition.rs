@@ -21,7 +21,7 @@ use crate::{
     planner::{Plan, Planner},
     runtime::{self, Destination},
     settings::{self, Calls},
-    workflow::Outline,
+    workflow::{Outline, endings},
 };
 
 /// What an effect is configured from.
@@ -115,15 +115,15 @@ impl Definition {
         }
         let mut rules: Vec<_> = rules.into_iter().collect::<Option<_>>()?;
         Rule::note_business_keys(&mut rules);
-        let own_facts = Vec::from_iter(own_facts.iter().map(|fact_type| (*fact_type, setup.is_followed(fact_type))));
-        let announced = Vec::from_iter(own_facts.iter().filter(|(_, is_followed)| *is_followed).map(|own| own.0));
-        let (mut fact_types, mut followers) = (ledger::column(&own_facts, |own| own.0.to_owned()), BTreeMap::new());
+        let announced = Vec::from_iter(own_facts.iter().copied().filter(|fact_type| setup.is_followed(fact_type)));
+        let own_facts = ledger::column(own_facts, ToString::to_string);
+        let (mut fact_types, mut followers) = (own_facts.clone(), BTreeMap::new());
         for rule in &mut rules {
-            let [done, dead] = ["done", "dead"].map(|ending| format!("{}.{ending}", rule.name.name));
-            rule.followed = Followed { done: setup.is_followed(&done), dead: setup.is_followed(&dead) };
-            let types = [&fact_types[..own_facts.len()], &[done, dead]].concat();
+            let endings @ [done, dead] = &endings(&rule.name.name);
+            rule.followed = Followed { done: setup.is_followed(done), dead: setup.is_followed(dead) };
+            let types = [&own_facts[..], endings].concat();
             followers.insert(rule.name.name.clone(), setup.outline.describe_followers(&name.name, &types));
-            fact_types.extend_from_slice(&types[own_facts.len()..]);
+            fact_types.extend_from_slice(endings);
         }
         names.entries.extend(merged(rules.iter().map(Rule::entry)));
 

@@ -79,11 +79,15 @@ impl Sources {
 
     /// The same as [`Sources::refer`], where `name` may also be an effect's facts.
     pub fn refer_with_facts(&self, section: &Section, key: &str, name: &str) -> Option<Arc<Source>> {
-        let known = self.declared.iter().chain(self.facts.iter().map(|facts| &facts.name));
+        self.refer_among(section, key, name, &self.facts)
+    }
+
+    fn refer_among(&self, section: &Section, key: &str, name: &str, facts: &[Arc<Source>]) -> Option<Arc<Source>> {
+        let known = self.declared.iter().chain(facts.iter().map(|facts| &facts.name));
         if !known.clone().any(|known| known == name) {
             section.unknown(key, name, known.map(String::as_str));
         }
-        self.with_facts().find(|source| source.name == name).cloned()
+        self.all.iter().chain(facts).find(|source| source.name == name).cloned()
     }
 
     /// The source that a command names. The error lists those that there are.
@@ -94,10 +98,7 @@ impl Sources {
 
     /// The source that `name`, given under `key`, refers to.
     pub fn refer(&self, section: &Section, key: &str, name: &str) -> Option<Arc<Source>> {
-        if !self.declared.iter().any(|declared| declared == name) {
-            section.unknown(key, name, self.declared.iter().map(String::as_str));
-        }
-        self.get(name).cloned()
+        self.refer_among(section, key, name, &[])
     }
 }
 

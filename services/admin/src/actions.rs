@@ -25,7 +25,7 @@ macro_rules! select_from {
 
 pub(crate) const SELECT: &str = select_from!("all_actions");
 
-#[derive(Serialize, Deserialize, sqlx::FromRow, ToSchema)]
+#[derive(Clone, Serialize, Deserialize, sqlx::FromRow, ToSchema)]
 pub struct Action {
     pub key: EffectKey,
     #[sqlx(skip)]

@@ -37,7 +37,7 @@ pub struct Explanation {
 }
 
 /// What one effect did, or why it did nothing.
-#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Answer {
     pub effect: String,
     /// An action's state, a receipt's outcome, or `not_its_source`, `not_seen` or `unreachable`.
@@ -114,11 +114,13 @@ async fn explain(viewer: Viewer, admin: State, Path(event_key): Path<EventKey>) 
     timeline.sort_by_key(|entry| entry.at);
 
     let mut chain = Vec::new();
-    for (depth, event) in links {
-        let answers = read_all(&admin, &event, viewer.key.role).await.into_iter().map(|(answer, ..)| answer);
-        let effects =
-            answers.filter(|answer| !["no_rule", "not_its_source"].contains(&answer.outcome.as_str())).collect();
-        chain.push(Link { event: Event { source: admin.source_name(&event.source), ..event }, depth, effects });
+    for (depth, link) in links {
+        let mut effects = match link.event_key == event.event_key {
+            true => effects.clone(),
+            false => read_all(&admin, &link, viewer.key.role).await.into_iter().map(|(answer, ..)| answer).collect(),
+        };
+        effects.retain(|answer| !["no_rule", "not_its_source"].contains(&answer.outcome.as_str()));
+        chain.push(Link { event: Event { source: admin.source_name(&link.source), ..link }, depth, effects });
     }
     event.source = admin.source_name(&event.source);
     let trace_url = admin

@@ -10,7 +10,7 @@ use machine::{Command, Needs, Reason, Slice};
 use providers::{Draft, Source, Sources};
 use serde_json::{Value, json};
 
-use crate::Definition;
+use crate::{Definition, planner::Planned};
 
 /// A payload, and the source that it is meant for.
 #[derive(clap::Args)]
@@ -79,27 +79,27 @@ impl PlanArguments {
 }
 
 fn describe(event: &Envelope, effects: &[&Definition]) -> Value {
-    let actions = effects.iter().flat_map(|effect| actions(event, effect));
-    let quarantine = Some(&event.quarantine_reason).filter(|reason| !reason.is_empty());
-    let signals = effects.iter().flat_map(|effect| {
-        let signal = |signal: machine::Signal| {
+    let (mut all_actions, mut signals) = (Vec::new(), Vec::new());
+    for effect in effects {
+        let planned = effect.planner.plan(event).unwrap_or_default();
+        signals.extend(planned.signals.iter().map(|signal| {
             let kind = if signal.body.is_some() { "wait_for" } else { "cancel_on" };
             json!({ "effect": effect.name.name, "rule": signal.rule, "kind": kind })
-        };
-        effect.planner.plan(event).unwrap_or_default().signals.into_iter().map(signal)
-    });
+        }));
+        all_actions.extend(actions(event, effect, planned));
+    }
+    let quarantine = Some(&event.quarantine_reason).filter(|reason| !reason.is_empty());
     json!({
         "id": event.event_id,
         "type": event.event_type,
         "quarantine": quarantine,
-        "actions": Vec::from_iter(actions),
-        "signals": Vec::from_iter(signals),
+        "actions": all_actions,
+        "signals": signals,
     })
 }
 
 /// What the machine makes of the event on an empty ledger.
-fn actions(event: &Envelope, effect: &Definition) -> Vec<Value> {
-    let mut planned = effect.planner.plan(event).unwrap_or_default();
+fn actions(event: &Envelope, effect: &Definition, mut planned: Planned) -> Vec<Value> {
     let (plans, resources) = (planned.plans.clone(), std::mem::take(&mut planned.resources));
     let command = Command::Plan(planned.offer(Arc::new(event.clone()), None));
     let (mut slice, mut needs) = (Slice::default(), Needs::default());

@@ -4,5 +4,5 @@ mod outline;
 mod steps;
 
 pub use outline::check;
-pub(crate) use outline::{Outline, Sharing};
+pub(crate) use outline::{Outline, Sharing, endings};
 pub(crate) use steps::{ITEM, Listened, Results, Steps};

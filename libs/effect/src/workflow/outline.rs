@@ -157,7 +157,8 @@ impl Input<'_> {
     }
 }
 
-fn endings(rule: &str) -> [String; 2] {
+/// The types of a rule's facts: for an action that is done, and for one that is dead.
+pub(crate) fn endings(rule: &str) -> [String; 2] {
     ["done", "dead"].map(|ending| format!("{rule}.{ending}"))
 }
 
